@@ -1,0 +1,60 @@
+"""kvkeep: a KV cache for LLM inference. A hit is exactly the bytes that the model wrote; anything else is a miss.
+
+Names are imported when they are first used, so that `import kvkeep` loads no framework.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from kvkeep.errors import SettingsError, UnsupportedError, explaining_extras
+
+if TYPE_CHECKING:
+    from kvkeep.core.keys import Keys
+    from kvkeep.core.layout import Group, Layout
+    from kvkeep.core.lease import Lease
+    from kvkeep.core.placement import Span
+    from kvkeep.core.retention import Full, State, Window
+    from kvkeep.devices.torch import TorchDevice
+    from kvkeep.integrations.transformers.attachment import attach
+    from kvkeep.store.store import Store
+
+__all__ = [
+    "Full",
+    "Group",
+    "Keys",
+    "Layout",
+    "Lease",
+    "SettingsError",
+    "Span",
+    "State",
+    "Store",
+    "TorchDevice",
+    "UnsupportedError",
+    "Window",
+    "attach",
+]
+
+_HOMES = {
+    "Full": "core.retention",
+    "Group": "core.layout",
+    "Keys": "core.keys",
+    "Layout": "core.layout",
+    "Lease": "core.lease",
+    "Span": "core.placement",
+    "State": "core.retention",
+    "Store": "store.store",
+    "TorchDevice": "devices.torch",
+    "Window": "core.retention",
+    "attach": "integrations.transformers.attachment",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'kvkeep' has no attribute {name!r}")
+    with explaining_extras():
+        return getattr(import_module(f"kvkeep.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

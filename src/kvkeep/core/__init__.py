@@ -1,0 +1,1 @@
+"""Bookkeeping on plain data: no torch, no I/O, no threads."""

@@ -1,0 +1,37 @@
+"""The hit rule: a length is reusable only if every group has all that it needs there."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import numpy.typing as npt
+
+from kvkeep.core.layout import Layout
+
+Present = npt.NDArray[np.bool_]
+"""One flag for each page of a group, from the start of the sequence."""
+
+
+def absent(layout: Layout, tokens: int) -> list[Present]:
+    """Cleared flags for every group's whole pages in the first `tokens` tokens."""
+    return [np.zeros(tokens // group.page_tokens, np.bool_) for group in layout.groups]
+
+
+def hit_limit(layout: Layout, tokens: int) -> int:
+    """The longest possible hit. One token is left to compute, because its logits are not stored."""
+    return max(tokens - 1, 0) // layout.hit_tokens * layout.hit_tokens
+
+
+def longest_hit(layout: Layout, present: Sequence[Present], limit: int) -> int:
+    """The greatest reusable length up to `limit`, or 0.
+
+    Windows and states make this non-monotonic: 64 may be reusable where 48 is not. So the groups' valid lengths are
+    intersected; the minimum of each group's best would be wrong.
+    """
+    lengths = np.arange(layout.hit_tokens, limit + 1, layout.hit_tokens)
+    for group, pages in zip(layout.groups, present, strict=True):
+        holes_before = np.concatenate(([0], np.cumsum(~pages)))
+        end = lengths // group.page_tokens
+        sinks = np.minimum(-(-group.retention.sinks // group.page_tokens), end)
+        recent = np.maximum(lengths - group.retention.lookback, 0) // group.page_tokens
+        lengths = lengths[(holes_before[sinks] == 0) & (holes_before[end] == holes_before[recent])]
+    return int(lengths[-1]) if lengths.size else 0

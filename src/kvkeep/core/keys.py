@@ -1,0 +1,91 @@
+"""Chained SHA-256 keys: a key stands for all that came before it. docs/record-format.md gives the derivation."""
+
+from collections.abc import Mapping, Sequence
+from hashlib import sha256
+from typing import NewType
+
+import numpy as np
+import numpy.typing as npt
+
+from kvkeep.core.layout import Layout
+
+Key = NewType("Key", bytes)
+Tokens = Sequence[int] | npt.NDArray[np.integer]
+
+_TOKEN = np.dtype("<u4")
+
+
+def digest(*fields: bytes | str) -> bytes:
+    """SHA-256 over fields with length prefixes, so that no two lists of fields share an input."""
+    state = sha256()
+    for field in fields:
+        data = field.encode("utf-8", "surrogatepass") if isinstance(field, str) else field
+        state.update(len(data).to_bytes(8, "little"))
+        state.update(data)
+    return state.digest()
+
+
+class Keys:
+    """The keys of one sequence, hashed incrementally as it grows.
+
+    `namespace` must cover all that decides the bytes besides the tokens: weights, configuration, dtype and attention
+    backend. `salt` separates tenants, and `adapter` is a digest of the active adapter. `media` maps the position of
+    each image's or sound's first token to a digest of its contents. `model` only labels records for people.
+    """
+
+    def __init__(
+        self,
+        layout: Layout,
+        namespace: bytes | str,
+        tokens: Tokens = (),
+        *,
+        salt: bytes | str = b"",
+        adapter: bytes | str = b"",
+        media: Mapping[int, bytes] | None = None,
+        model: str = "",
+    ) -> None:
+        self.layout = layout
+        self.model = model
+        self._root = digest("kvkeep key 1", namespace, layout.identity, salt, adapter)
+        self._media: dict[int, bytes] = {}
+        for position, content in sorted((media or {}).items()):
+            if position < 0:
+                raise ValueError(f"a media position cannot be negative: {position}")
+            block, offset = divmod(position, layout.key_tokens)
+            self._media[block] = self._media.get(block, b"") + digest(offset.to_bytes(8, "little"), content)
+        self.chain: list[Key] = []
+        self._rest = b""
+        self.extend(tokens)
+
+    def __len__(self) -> int:
+        """The length of the sequence in tokens."""
+        return len(self.chain) * self.layout.key_tokens + len(self._rest) // _TOKEN.itemsize
+
+    def extend(self, tokens: Tokens) -> None:
+        """Append tokens to the sequence."""
+        ids = np.asarray(tokens)
+        if ids.size == 0:
+            return
+        if ids.ndim != 1 or ids.dtype.kind not in "iu" or int(ids.min()) < 0 or int(ids.max()) >= 1 << 32:
+            raise ValueError("tokens must be one flat sequence of integers from 0 to 2**32 - 1")
+        data = self._rest + ids.astype(_TOKEN).tobytes()
+        step = self.layout.key_tokens * _TOKEN.itemsize
+        whole = len(data) - len(data) % step
+        key = self.chain[-1] if self.chain else self._root
+        for block, start in enumerate(range(0, whole, step), len(self.chain)):
+            key = sha256(key + data[start : start + step] + self._media.get(block, b"")).digest()
+            self.chain.append(Key(key))
+        self._rest = data[whole:]
+
+    def fork(self) -> "Keys":
+        """A copy that can grow on its own."""
+        twin = object.__new__(Keys)
+        vars(twin).update(vars(self), chain=self.chain.copy())
+        return twin
+
+    def pages(self, group: int, run: range) -> list[Key]:
+        """The keys of a run of one group's whole pages."""
+        stride = self.layout.groups[group].page_tokens // self.layout.key_tokens
+        if run.start < 0 or run.stop * stride > len(self.chain):
+            raise ValueError(f"pages {run.start} to {run.stop - 1} of group {group} lie outside {len(self)} tokens")
+        return self.chain[(run.start + 1) * stride - 1 : run.stop * stride : stride]

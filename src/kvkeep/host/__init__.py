@@ -1,0 +1,1 @@
+"""What the operating system offers: memory, its limits, and file systems."""

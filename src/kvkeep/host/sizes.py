@@ -1,0 +1,28 @@
+"""Sizes as people type and read them."""
+
+import re
+from decimal import Decimal
+
+_SIZE = re.compile(r"(\d+(?:_\d+)*(?:\.\d*)?|\.\d+)\s*(?:([kmgtp])(i?))?(b?)", re.IGNORECASE | re.ASCII)
+_PREFIXES = "kmgtp"
+
+
+def parse_size(value: object) -> int:
+    """Bytes in `8GiB`, `8 gb`, `1.5G`, `512Mi` or an integer. `G` is decimal and `Gi` binary."""
+    match = _SIZE.fullmatch(str(value).strip())
+    if match is None:
+        raise ValueError(f"{value!r} is not a size")
+    number, prefix, binary, unit = match.groups()
+    amount = Decimal(number)
+    if prefix:
+        amount *= (1024 if binary else 1000) ** (_PREFIXES.index(prefix.lower()) + 1)
+    elif not unit and 0 < amount < 1 << 20:
+        raise ValueError(f"{value!r} needs a unit, such as {number}MiB or {number}GiB")
+    if amount >= 1 << 60:
+        raise ValueError(f"{value!r} is too large")
+    return int(amount)
+
+
+def format_size(size: int) -> str:
+    power = min(max(size.bit_length() - 1, 0) // 10, len(_PREFIXES))
+    return f"{size / 1024**power:.4g} {_PREFIXES[power - 1].upper()}iB" if power else f"{size} B"

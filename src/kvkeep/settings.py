@@ -1,0 +1,102 @@
+"""The settings: one typed model behind keywords, flags and `KVKEEP_*` variables."""
+
+import difflib
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import platformdirs
+from pydantic import BeforeValidator, Field, ValidationError, field_validator
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from kvkeep.errors import SettingsError
+from kvkeep.eviction import POLICIES
+from kvkeep.host.sizes import parse_size
+
+MIN_DISK_SIZE = 1 << 20
+
+_PREFIX = "KVKEEP_"
+
+
+def _is_word(value: object, word: str) -> bool:
+    return isinstance(value, str) and value.strip().lower() == word
+
+
+def _size(value: object) -> int | None:
+    return None if _is_word(value, "auto") else parse_size(value)
+
+
+def _count(value: object) -> object:
+    return None if _is_word(value, "auto") else value
+
+
+def _folder(value: object) -> Path | Literal["off"]:
+    if value is False or _is_word(value, "off"):
+        return "off"
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value).strip() or "\0" in os.fspath(value):
+        raise ValueError(f"{value!r} is not a folder")
+    return Path(os.path.abspath(os.path.expanduser(value)))
+
+
+class Settings(BaseSettings):
+    """Build it with `load_settings`. None stands for `auto`, and for the default folder."""
+
+    model_config = SettingsConfigDict(env_prefix=_PREFIX, env_ignore_empty=True, validate_default=False, frozen=True)
+
+    ram: Annotated[int | None, BeforeValidator(_size)] = Field(
+        None,
+        description="Size of the RAM tier; 0 for none. auto: a quarter of the available memory.",
+        examples=["8GiB"],
+    )
+    disk: Annotated[Path | Literal["off"] | None, BeforeValidator(_folder)] = Field(
+        None, description="Folder of the disk tier; off for none. Default: your cache folder.", examples=["~/kv"]
+    )
+    disk_size: Annotated[int | None, BeforeValidator(_size)] = Field(
+        None,
+        ge=MIN_DISK_SIZE,
+        description="Cap on that folder. auto: the cap it has, else a tenth of the free space.",
+        examples=["20GiB"],
+    )
+    policy: str = Field("lru", description="Eviction policy.", examples=["lru"])
+    chunk_tokens: Annotated[int | None, BeforeValidator(_count)] = Field(
+        None, gt=0, le=1 << 16, description="Tokens in a full chunk. auto: enough for 2 MiB.", examples=["256"]
+    )
+    timeout: float = Field(
+        2.0, gt=0, le=86400, description="Seconds that a request waits for the tiers. Default: 2.", examples=["2"]
+    )
+
+    @field_validator("policy")
+    @classmethod
+    def _known_policy(cls, name: str) -> str:
+        if name.strip().lower() not in POLICIES:
+            raise ValueError(f"{name!r} is not one of {', '.join(POLICIES)}")
+        return name.strip().lower()
+
+    @property
+    def folder(self) -> Path | None:
+        """The folder of the disk tier, if there is one."""
+        return None if self.disk == "off" else self.disk or platformdirs.user_cache_path("kvkeep")
+
+
+def load_settings(**explicit: Any) -> Settings:
+    """Combine explicit values with the environment. None means not given."""
+    _refuse_unknown(list(explicit), list(Settings.model_fields))
+    variables = [name.upper() for name in os.environ if name.upper().startswith(_PREFIX)]
+    _refuse_unknown(variables, [_PREFIX + name.upper() for name in Settings.model_fields])
+    given = {name: value for name, value in explicit.items() if value is not None}
+    try:
+        return Settings(**given)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        name = str(problem["loc"][0])
+        cause = problem.get("ctx", {}).get("error") or f"{problem['input']!r} is not valid: {problem['msg'].lower()}"
+        source = name if name in given else f"{name} (from {_PREFIX}{name.upper()})"
+        example = (Settings.model_fields[name].examples or [])[0]
+        raise SettingsError(f"{source}: {cause}. Example: {example}") from None
+
+
+def _refuse_unknown(names: list[str], known: list[str]) -> None:
+    for name in names:
+        if name not in known:
+            nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
+            raise SettingsError(f"{name}: no such setting. The nearest is {nearest}")
