@@ -1,0 +1,1 @@
+"""Fences, and batched copies between an engine's pages and host memory."""

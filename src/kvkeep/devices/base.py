@@ -1,0 +1,48 @@
+"""What the store asks of a device."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from kvkeep.core.layout import Layout
+from kvkeep.core.placement import Placement
+from kvkeep.host.memory import Bytes, Pinner
+
+
+class Move(NamedTuple):
+    """One chunk in host memory, whole, and the device pages that go to or come from some of its slots."""
+
+    chunk: Bytes
+    placement: Placement
+
+
+class Device(Protocol):
+    """An engine's pages. The engine owns them; the store only copies."""
+
+    @property
+    def layout(self) -> Layout: ...
+
+    @property
+    def pinner(self) -> Pinner | None:
+        """How to pin host memory for this device, if that helps it."""
+
+    def page_count(self, group: int) -> int: ...
+
+    def fence(self) -> "Fence":
+        """Mark the work issued so far. Call it on the compute thread, after the pages' last reader and writer."""
+
+    def to_host(self, moves: Sequence[Move]) -> None:
+        """Fill chunks from pages. Worker threads call this; when it returns or raises, nothing is in flight."""
+
+    def to_device(self, moves: Sequence[Move]) -> None:
+        """Fill pages from chunks, on the same terms."""
+
+
+class Fence(Protocol):
+    """Proof that a device has finished the work before it (guarantee 1)."""
+
+    @property
+    def device(self) -> Device:
+        """The pages as they were when the fence was recorded. Jobs reach a device through here only."""
+
+    def wait(self, seconds: float) -> bool:
+        """Whether the work finished within `seconds`."""

@@ -1,0 +1,102 @@
+"""Pages held in torch tensors, on the CPU or on accelerators."""
+
+import functools
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+import torch
+
+from kvkeep.core.layout import Layout
+from kvkeep.devices.accelerator import StagedCopier
+from kvkeep.devices.banks import segment_bytes, stack
+from kvkeep.devices.base import Move
+from kvkeep.devices.cpu import CpuCopier
+from kvkeep.devices.cuda import CudaPinner
+from kvkeep.errors import UnsupportedError
+
+_POLL_SECONDS = 0.0002
+
+
+class TorchDevice:
+    """An engine's pages: for each group, one tensor for each segment, whose first dimension counts pages.
+
+    The tensors may have any dtype and strides, and may lie on several devices. A group that is left out has no pages.
+    """
+
+    def __init__(self, layout: Layout, tensors: Mapping[int, Sequence[torch.Tensor]]) -> None:
+        self.layout = layout
+        devices = {tensor.device for segments in tensors.values() for tensor in segments}
+        for device in devices:
+            check_device(device)
+        self._accelerators = [device for device in devices if device.type != "cpu"]
+        self.pinner = next((CudaPinner(device) for device in devices if device.type == "cuda"), None)
+        self._counts: dict[int, int] = {}
+        self._copiers: dict[int, list[CpuCopier | StagedCopier]] = {}
+        for index, segments in tensors.items():
+            group = layout.groups[index]
+            sizes = tuple(segment_bytes(tensor) for tensor in segments)
+            if sizes != group.segments:
+                raise ValueError(f"group {index} has segments of {group.segments} bytes, but its tensors have {sizes}")
+            self._counts[index] = min(tensor.shape[0] for tensor in segments)
+            self._copiers[index] = [
+                _copier(device)(list(banks), group.page_bytes)
+                for device, banks in groupby(stack(segments), lambda bank: bank.data.device)
+            ]
+
+    def page_count(self, group: int) -> int:
+        return self._counts.get(group, 0)
+
+    def fence(self) -> "TorchFence":
+        """Mark the work issued so far on this thread's current streams. On the CPU that work has already ended."""
+        return TorchFence(self, [_record(device) for device in self._accelerators])
+
+    def to_host(self, moves: Sequence[Move]) -> None:
+        for group, copiers in self._copiers.items():
+            for copier in copiers:
+                copier.to_host([move for move in moves if move.placement.group == group])
+
+    def to_device(self, moves: Sequence[Move]) -> None:
+        for group, copiers in self._copiers.items():
+            for copier in copiers:
+                copier.to_device([move for move in moves if move.placement.group == group])
+
+
+@dataclass(frozen=True)
+class TorchFence:
+    device: TorchDevice
+    events: Sequence[torch.Event]
+
+    def wait(self, seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while not all(event.query() for event in self.events):  # An event's own wait takes no deadline.
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(_POLL_SECONDS)
+        return True
+
+
+@functools.cache
+def check_device(device: torch.device) -> None:
+    """Refuse a device that cannot be fenced."""
+    if device.type == "cpu":
+        return
+    try:
+        accelerator = torch.accelerator.current_accelerator()
+        if accelerator is None or accelerator.type != device.type:
+            raise RuntimeError("it is not torch's current accelerator")
+        torch.Stream(device)
+        _record(device).query()
+    except RuntimeError as error:
+        raise UnsupportedError(f"torch device {device} has no streams and events to fence it: {error}") from None
+
+
+def _record(device: torch.device) -> torch.Event:
+    event = torch.Event(device)
+    event.record(torch.accelerator.current_stream(device))
+    return event
+
+
+def _copier(device: torch.device) -> type[CpuCopier | StagedCopier]:
+    return CpuCopier if device.type == "cpu" else StagedCopier

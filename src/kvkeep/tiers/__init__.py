@@ -1,0 +1,1 @@
+"""Places that keep records and return them by key."""

@@ -1,0 +1,45 @@
+"""What the store asks of a tier below RAM."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from kvkeep.core.keys import Key
+from kvkeep.host.memory import Bytes
+from kvkeep.tiers.record import Header
+
+
+class Ref(NamedTuple):
+    """A record's name, and its size with the header."""
+
+    name: bytes
+    size: int
+
+
+class Written(NamedTuple):
+    """Whether a tier found room for a record, and how many others it evicted for it."""
+
+    kept: bool
+    evicted: int
+
+
+class Tier(Protocol):
+    """Keeps and returns records. Worker threads call it at the same time; a fault of the tier is an OSError."""
+
+    name: str
+
+    def find(self, part: str, keys: Sequence[Key]) -> dict[Key, tuple[Ref, int]]:
+        """For each page that seems to be here: the record that holds the most pages before it, and its slot there."""
+
+    def read(self, ref: Ref, buffer: Bytes) -> tuple[Header, Bytes]:
+        """Read a record into aligned memory and verify it. After a RecordError, `find` no longer offers it."""
+
+    def refresh(self, chunks: Sequence[Header]) -> list[float | None]:
+        """Note a request's use of these chunks, the most valuable first.
+
+        Returns None for each chunk that is here, and for each other one the score to `write` it with.
+        """
+
+    def write(self, header: Header, payload: Bytes, score: float) -> Written:
+        """Keep a record, unless all that it could replace has a higher score. It is visible only when complete."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,144 @@
+"""Connections to a folder's SQLite index, which any process may delete, find damaged or create anew at any time."""
+
+import contextlib
+import logging
+import os
+import sqlite3
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from kvkeep.tiers.disk.folder import Folder, create_private, remove
+from kvkeep.tiers.disk.index import SCHEMA, Index
+
+log = logging.getLogger("kvkeep")
+
+_PAGE = 4096
+_DAMAGE = {sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR, sqlite3.SQLITE_CONSTRAINT}
+
+
+@dataclass
+class _Link:
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    connection: sqlite3.Connection | None = None
+    inode: int | None = None
+
+    def drop(self) -> None:
+        if self.connection is not None:
+            self.connection.close()
+        self.connection = self.inode = None
+
+
+class Database:
+    """One connection for lookups and one for changes, so that a lookup never waits for a write."""
+
+    def __init__(self, folder: Folder, cap: int, timeout: float) -> None:
+        self._folder = folder
+        self._timeout = timeout
+        self._journal_pages = min(max(cap >> 18, 16), 1000)
+        self._reader, self._writer = _Link(), _Link()
+        self._closed = False
+        self.in_step = False
+        """Cleared whenever the index may not match the files. Whoever compares them sets it."""
+
+    def reading(self) -> contextlib.AbstractContextManager[Index]:
+        return self._transaction(self._reader, "BEGIN")
+
+    def writing(self) -> contextlib.AbstractContextManager[Index]:
+        """A transaction that excludes all other writers, in all processes."""
+        return self._transaction(self._writer, "BEGIN IMMEDIATE")
+
+    def overhead(self, index: Index) -> int:
+        """The room that the folder needs besides its records: the index, its journal at full size, and directories."""
+        journal = max(_size(f"{self._folder.index}-wal"), 3 * self._journal_pages * _PAGE)
+        return index.page_count() * _PAGE + journal + _size(self._folder.records) + 16 * _PAGE
+
+    def shrink(self) -> None:
+        """Give the space of deleted rows and of the journal back."""
+        with self._connected(self._writer) as connection:
+            connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+
+    def close(self) -> None:
+        self._closed = True
+        for link in (self._reader, self._writer):
+            if link.lock.acquire(timeout=self._timeout):  # A thread that is stuck in the disk keeps its connection.
+                link.drop()
+                link.lock.release()
+
+    @contextlib.contextmanager
+    def _transaction(self, link: _Link, begin: str) -> Iterator[Index]:
+        with self._connected(link) as connection, connection:
+            connection.execute(begin)
+            yield Index(connection)
+
+    @contextlib.contextmanager
+    def _connected(self, link: _Link) -> Iterator[sqlite3.Connection]:
+        if not link.lock.acquire(timeout=self._timeout):
+            raise TimeoutError("the index is busy")
+        try:
+            if self._closed:
+                raise OSError("the disk tier is closed")
+            if link.connection is None or link.inode != self._inode():
+                self._connect(link)
+            assert link.connection is not None
+            yield link.connection
+        except sqlite3.Error as error:
+            if getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF in _DAMAGE:
+                self._discard(link, error)
+            raise OSError(f"{self._folder.index}: {error}") from error
+        finally:
+            link.lock.release()
+
+    def _connect(self, link: _Link) -> None:
+        link.drop()
+        self._folder.create()
+        with self._folder.locked(self._timeout):
+            if self._inode() is None:
+                self._remove_files()
+                os.close(create_private(self._folder.index))  # SQLite gives its other files the same mode.
+                self.in_step = False
+            link.inode = self._inode()
+            connection = sqlite3.connect(
+                self._folder.index, timeout=self._timeout, isolation_level=None, check_same_thread=False
+            )
+            try:
+                if not connection.execute("PRAGMA user_version").fetchone()[0]:
+                    self.in_step = False
+                    connection.executescript(
+                        f"PRAGMA synchronous = OFF; PRAGMA page_size = {_PAGE}; PRAGMA auto_vacuum = FULL;"
+                        f"PRAGMA journal_mode = WAL; BEGIN IMMEDIATE; {SCHEMA} PRAGMA user_version = 1; COMMIT;"
+                    )
+                # No syncs: a killed process loses nothing, and after a power cut the files restore the index.
+                connection.executescript(
+                    f"PRAGMA synchronous = OFF; PRAGMA wal_autocheckpoint = {self._journal_pages};"
+                    f"PRAGMA journal_size_limit = {2 * self._journal_pages * _PAGE};"
+                )
+            except BaseException:
+                connection.close()
+                raise
+            link.connection = connection
+
+    def _discard(self, link: _Link, error: sqlite3.Error) -> None:
+        with self._folder.locked(self._timeout):
+            if link.inode == self._inode():  # Otherwise another process has replaced it already.
+                log.warning("The index in %s is damaged (%s). It will be rebuilt.", self._folder.root, error)
+                self._remove_files()
+        link.drop()
+        self.in_step = False
+
+    def _remove_files(self) -> None:
+        for suffix in ("", "-wal", "-shm", "-journal"):
+            remove(f"{self._folder.index}{suffix}")
+
+    def _inode(self) -> int | None:
+        try:
+            return self._folder.index.stat().st_ino
+        except FileNotFoundError:
+            return None
+
+
+def _size(path: str | os.PathLike[str]) -> int:
+    try:
+        return os.stat(path).st_size
+    except FileNotFoundError:
+        return 0

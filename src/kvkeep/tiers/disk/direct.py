@@ -1,0 +1,46 @@
+"""Whole-file reads and writes that bypass the page cache where the file system allows it."""
+
+import contextlib
+import errno
+import fcntl
+import os
+from collections.abc import Callable, Sequence
+
+from kvkeep.host.memory import Bytes
+
+_DIRECT: int = getattr(os, "O_DIRECT", 0)
+
+
+def read_into(fd: int, buffer: Bytes) -> int:
+    """Fill `buffer` from the start of a file, and return how many bytes there were."""
+    return _transfer(fd, os.preadv, [buffer])
+
+
+def write_all(fd: int, buffers: Sequence[Bytes]) -> None:
+    if _transfer(fd, os.pwritev, buffers) < sum(map(len, buffers)):
+        raise OSError(errno.EIO, "the file system accepted no more bytes")
+
+
+def _transfer(fd: int, call: Callable[[int, list[memoryview], int], int], buffers: Sequence[Bytes]) -> int:
+    direct = True
+    with contextlib.suppress(OSError):
+        fcntl.fcntl(fd, fcntl.F_SETFL, _DIRECT)
+    left, done = [buffer.data for buffer in buffers], 0
+    while left:
+        try:
+            moved = call(fd, left, done)
+        except OSError as error:
+            if error.errno != errno.EINVAL or not direct:
+                raise
+            # Some file systems take the flag and refuse the call; a short transfer also breaks the alignment.
+            direct = False
+            fcntl.fcntl(fd, fcntl.F_SETFL, 0)
+            continue
+        if not moved:
+            break
+        done += moved
+        while left and moved >= len(left[0]):
+            moved -= len(left.pop(0))
+        if moved:
+            left[0] = left[0][moved:]
+    return done

@@ -1,0 +1,121 @@
+"""The files of a disk tier. The folder may hold other things too; only names of these forms are ever touched.
+
+kvkeep-cap                                     the cap, in bytes
+kvkeep-index-1.sqlite                          rebuildable from the records
+kvkeep-records/<name>.safetensors              complete records
+kvkeep-incoming/<name>.part                    records being written, each locked by its writer
+"""
+
+import contextlib
+import errno
+import fcntl
+import os
+import re
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+_RECORD = re.compile(r"([0-9a-f]{32})\.safetensors")
+_PARTIAL = re.compile(r"([0-9a-f]{32})\.part")
+
+
+class Folder:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.index = root / "kvkeep-index-1.sqlite"
+        self.records = root / "kvkeep-records"
+        self._incoming = root / "kvkeep-incoming"
+        self._cap = root / "kvkeep-cap"
+
+    def create(self) -> None:
+        for path in (self.root, self.records, self._incoming):
+            path.mkdir(0o700, parents=True, exist_ok=True)
+        if not os.access(self.records, os.R_OK | os.W_OK | os.X_OK):
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+
+    def record(self, name: bytes) -> str:
+        return f"{self.records}/{name.hex()}.safetensors"
+
+    def partial(self, name: bytes) -> str:
+        return f"{self._incoming}/{name.hex()}.part"
+
+    def record_names(self) -> set[bytes]:
+        return _names(self.records, _RECORD)
+
+    def partial_names(self) -> set[bytes]:
+        return _names(self._incoming, _PARTIAL)
+
+    def start_partial(self, name: bytes) -> int:
+        """Create a record's partial file, and hold its lock for as long as the returned descriptor is open."""
+        remove(self.partial(name))
+        fd = create_private(self.partial(name))
+        fcntl.flock(fd, fcntl.LOCK_EX)
+        return fd
+
+    def has_writer(self, name: bytes) -> bool:
+        """Whether a live process is writing this record. The kernel drops the lock of one that was killed."""
+        try:
+            with opened(self.partial(name)) as fd:
+                return not _try_lock(fd)
+        except FileNotFoundError:
+            return False
+
+    def read_cap(self) -> int | None:
+        try:
+            return int(self._cap.read_bytes())
+        except (FileNotFoundError, ValueError):
+            return None
+
+    def write_cap(self, cap: int) -> None:
+        """The cap has a file of its own, so that it outlives a damaged index. Call this under `locked`."""
+        draft = self._incoming / "cap"
+        remove(draft)
+        with open(create_private(draft), "w") as file:
+            file.write(f"{cap}\n")
+        draft.replace(self._cap)
+
+    @contextlib.contextmanager
+    def locked(self, seconds: float) -> Iterator[None]:
+        """Keep other processes from creating or discarding the index, or setting the cap."""
+        deadline = time.monotonic() + seconds
+        with opened(self._incoming) as fd:
+            while not _try_lock(fd):
+                if time.monotonic() > deadline:
+                    raise TimeoutError(f"another process holds the lock on {self.root}")
+                time.sleep(0.005)
+            try:
+                yield
+            finally:
+                fcntl.flock(fd, fcntl.LOCK_UN)  # Closing is not enough if the process has forked meanwhile.
+
+
+@contextlib.contextmanager
+def opened(path: str | Path) -> Iterator[int]:
+    """A descriptor for reading. It does not block on whatever else may have taken a record's name."""
+    fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        yield fd
+    finally:
+        os.close(fd)
+
+
+def create_private(path: str | Path) -> int:
+    """A new file that only its owner can read, since KV reveals the prompt."""
+    return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+
+
+def remove(path: str | Path) -> None:
+    with contextlib.suppress(FileNotFoundError, IsADirectoryError):
+        os.unlink(path)
+
+
+def _try_lock(fd: int) -> bool:
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _names(folder: Path, pattern: re.Pattern[str]) -> set[bytes]:
+    return {bytes.fromhex(match[1]) for entry in os.listdir(folder) if (match := pattern.fullmatch(entry))}

@@ -1,0 +1,68 @@
+"""Bring the index in step with the files, which are the truth."""
+
+import os
+import stat
+
+from kvkeep.tiers.base import Ref
+from kvkeep.tiers.disk.database import Database
+from kvkeep.tiers.disk.folder import Folder, opened, remove
+from kvkeep.tiers.disk.index import Index
+from kvkeep.tiers.record import Header, NewerFormatError, RecordError, head_size, parse
+
+_BATCH = 256
+"""Files handled in one transaction, so that other processes get their turn."""
+
+
+def reap(folder: Folder, index: Index, names: set[bytes]) -> None:
+    """Undo the writes among `names` whose process has died. It may have got as far as the rename."""
+    for name in names:
+        if not folder.has_writer(name):
+            remove(folder.partial(name))
+            if not index.has(name):
+                remove(folder.record(name))
+            index.unclaim(name)
+
+
+def reconcile(folder: Folder, database: Database) -> None:
+    """Forget records whose file is gone, and adopt files that the index does not know, the oldest first."""
+    with database.writing() as index:
+        reap(folder, index, index.claims() | folder.partial_names())
+        index.recount()
+        known = index.names()
+    differences = sorted(known ^ folder.record_names(), key=lambda name: _age(folder, name))
+    for start in range(0, len(differences), _BATCH):
+        with database.writing() as index:
+            for name in differences[start : start + _BATCH]:
+                # Other processes have gone on since the listing, so look again.
+                if not os.path.lexists(folder.record(name)):
+                    index.remove(name)
+                elif not index.has(name):
+                    _adopt(folder, index, name)
+
+
+def _adopt(folder: Folder, index: Index, name: bytes) -> None:
+    path = folder.record(name)
+    try:
+        header = _read_header(path)
+        if header.name != name:
+            raise RecordError("it is another record")
+    except NewerFormatError:
+        index.add_foreign(Ref(name, os.path.getsize(path)))
+    except (RecordError, OSError):
+        remove(path)
+    else:
+        index.add(header, os.path.getsize(path), index.tick(1) + 1)
+
+
+def _read_header(path: str) -> Header:
+    with opened(path) as fd:
+        if not stat.S_ISREG(os.fstat(fd).st_mode):
+            raise RecordError("it is not a file")
+        return parse(os.pread(fd, head_size(os.pread(fd, 8, 0)), 0))
+
+
+def _age(folder: Folder, name: bytes) -> int:
+    try:
+        return os.stat(folder.record(name)).st_mtime_ns
+    except OSError:
+        return 0

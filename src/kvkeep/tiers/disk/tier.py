@@ -1,0 +1,205 @@
+"""The disk tier.
+
+A write takes three steps, and a process may be killed between any two instructions of them:
+
+1. In a transaction: evict, create and lock the partial file, and claim its size.
+2. Write the partial file.
+3. In a transaction: rename it, and turn the claim into a record.
+
+A claim whose partial file is not locked belongs to a dead process; the next writer undoes it. Files are deleted
+before their rows, so a kill can leave a row with no file, which is a miss, but never a file that is not counted.
+"""
+
+import contextlib
+import errno
+import logging
+import math
+import os
+import threading
+from collections.abc import Sequence
+
+import numpy as np
+
+from kvkeep.core.index import cover
+from kvkeep.core.keys import Key
+from kvkeep.eviction.policy import Policy
+from kvkeep.host.memory import Bytes, allocate
+from kvkeep.tiers.base import Ref, Written
+from kvkeep.tiers.disk.database import Database
+from kvkeep.tiers.disk.direct import read_into, write_all
+from kvkeep.tiers.disk.folder import Folder, opened, remove
+from kvkeep.tiers.disk.index import Index
+from kvkeep.tiers.disk.recovery import reap, reconcile
+from kvkeep.tiers.record import Header, MissingRecordError, NewerFormatError, RecordError, decode, encode
+
+log = logging.getLogger("kvkeep")
+
+_INDEX_BYTES_A_PAGE = 128
+"""A bound on what one pointer adds to the index."""
+
+
+class DiskTier:
+    name = "disk"
+
+    def __init__(self, folder: Folder, cap: int, policy: Policy, timeout: float) -> None:
+        self._folder = folder
+        self._cap = cap
+        self._policy = policy
+        self._timeout = timeout
+        self._database = Database(folder, cap, timeout)
+        self._recovering = threading.Lock()
+
+    def recover(self) -> None:
+        """Match the index to the files and the files to the cap, unless that has been done since it was opened."""
+        with self._recovering:
+            with self._database.writing():  # Notices an index that was deleted or replaced.
+                if self._database.in_step:
+                    return
+            self._folder.create()
+            with self._folder.locked(self._timeout):
+                if self._folder.read_cap() is None:
+                    self._folder.write_cap(self._cap)
+            reconcile(self._folder, self._database)
+            while self._trim():
+                self._database.shrink()
+            self._database.in_step = True
+
+    def find(self, part: str, keys: Sequence[Key]) -> dict[Key, tuple[Ref, int]]:
+        with self._database.reading() as index:
+            return index.find(part, keys)
+
+    def read(self, ref: Ref, buffer: Bytes) -> tuple[Header, Bytes]:
+        try:
+            header, chunk = decode(self._read_file(ref, buffer))
+            if header.name != ref.name:
+                raise RecordError("it holds another record")
+        except RecordError as error:
+            with contextlib.suppress(OSError):  # If the index is out of order too, the next read tries again.
+                self._drop(ref, error)
+            raise
+        return header, chunk
+
+    def refresh(self, chunks: Sequence[Header]) -> list[float | None]:
+        self.recover()
+        with self._database.writing() as index:
+            holders = [self._holders(index, chunk) for chunk in chunks]
+            names = [chunk.name for chunk in chunks]
+            scores = self._policy.scores(names, index.tick(len(chunks)))
+            # The most valuable chunk goes last, so that it sets the score of a record that serves several.
+            index.rescore(
+                [(score, name) for score, held in zip(scores, holders, strict=True) for name in held if name][::-1]
+            )
+        return [score if None in held else None for score, held in zip(scores, holders, strict=True)]
+
+    def write(self, header: Header, payload: Bytes, score: float) -> Written:
+        encoded = encode(header, payload)
+        head = allocate(len(encoded))
+        head[:] = np.frombuffer(encoded, np.uint8)
+        size = len(head) + len(payload)
+        with contextlib.ExitStack() as cleanup:
+            with self._database.writing() as index:
+                reap(self._folder, index, index.claims())
+                if header.name in index.claims() or self._exists(index, header.name):
+                    return Written(True, 0)
+                claim = Ref(header.name, size + len(header.keys) * _INDEX_BYTES_A_PAGE)
+                excess = self._excess(index) + claim.size
+                victims = index.lowest(score, excess)
+                if sum(victim.size for victim in victims) < excess:
+                    return Written(False, 0)
+                for victim in victims:
+                    self._delete(index, victim.name)
+                fd = self._start(header.name, cleanup)
+                index.claim(claim)
+            write_all(fd, [head, payload])
+            with self._database.writing() as index:
+                os.rename(self._folder.partial(header.name), self._folder.record(header.name))
+                for superseded in index.within(header) - {header.name}:
+                    self._delete(index, superseded)
+                index.unclaim(header.name)
+                index.add(header, size, score)
+        return Written(True, len(victims))
+
+    def recall(self, name: str) -> str | None:
+        with self._database.reading() as index:
+            return index.note(name)
+
+    def remember(self, name: str, text: str) -> None:
+        """Keep a short note for other processes. It lives in the index, so it can be lost at any time."""
+        with self._database.writing() as index:
+            index.add_note(name, text)
+        self._trim()
+
+    def close(self) -> None:
+        self._database.close()
+
+    def _start(self, name: bytes, cleanup: contextlib.ExitStack) -> int:
+        try:
+            fd = self._folder.start_partial(name)
+        except FileNotFoundError:
+            self._database.in_step = False  # Someone has removed a folder.
+            raise
+
+        def finish(failure: type[BaseException] | None, *_: object) -> None:
+            try:
+                if failure is not None:
+                    remove(self._folder.partial(name))  # The next writer drops the claim.
+                    self._database.in_step &= not issubclass(failure, FileNotFoundError)
+            finally:
+                os.close(fd)
+
+        cleanup.push(finish)
+        return fd
+
+    def _read_file(self, ref: Ref, buffer: Bytes) -> Bytes:
+        try:
+            with opened(self._folder.record(ref.name)) as fd:
+                if not os.fstat(fd).st_size:
+                    raise RecordError("it is empty")
+                return buffer[: read_into(fd, buffer)]
+        except FileNotFoundError:
+            raise MissingRecordError("its file is gone") from None
+        except OSError as error:
+            if error.errno in (errno.EIO, errno.EISDIR, errno.EACCES):
+                raise RecordError(error.strerror) from None
+            raise
+
+    def _drop(self, ref: Ref, error: RecordError) -> None:
+        path = self._folder.record(ref.name)
+        with self._database.writing() as index:
+            if isinstance(error, MissingRecordError):
+                self._exists(index, ref.name)
+            elif isinstance(error, NewerFormatError):
+                log.info("Left %s alone: %s.", path, error)
+                index.add_foreign(Ref(ref.name, os.path.getsize(path)))
+            elif index.has(ref.name):
+                log.warning("Dropped the damaged record %s: %s.", path, error)
+                self._delete(index, ref.name)
+
+    def _holders(self, index: Index, chunk: Header) -> list[bytes | None]:
+        """The records that hold a chunk's pages, with None for each hole."""
+        found = index.find(chunk.part, chunk.keys)
+        pieces = cover(range(len(chunk.keys)), lambda page: found.get(chunk.keys[page]))
+        return [ref.name if ref and self._exists(index, ref.name) else None for _, ref, _ in pieces]
+
+    def _exists(self, index: Index, name: bytes) -> bool:
+        """Whether a record is listed and has its file. A listing with no file is removed."""
+        if os.path.lexists(self._folder.record(name)):
+            return index.has(name)
+        index.remove(name)
+        return False
+
+    def _excess(self, index: Index) -> int:
+        self._cap = self._folder.read_cap() or self._cap
+        return index.used() + self._database.overhead(index) - self._cap
+
+    def _trim(self) -> bool:
+        """Evict towards the cap for one short transaction. Returns whether anything went."""
+        with self._database.writing() as index:
+            victims = index.lowest(math.inf, min(self._excess(index), 1 << 30))
+            for victim in victims:
+                self._delete(index, victim.name)
+        return bool(victims)
+
+    def _delete(self, index: Index, name: bytes) -> None:
+        remove(self._folder.record(name))
+        index.remove(name)

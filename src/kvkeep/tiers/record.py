@@ -1,0 +1,114 @@
+"""The record format: a chunk as a safetensors file. docs/record-format.md specifies it."""
+
+import json
+from dataclasses import dataclass
+from functools import cached_property
+
+import xxhash
+
+from kvkeep.core.extents import ALIGN, aligned
+from kvkeep.core.keys import Key, digest
+from kvkeep.host.memory import Bytes
+
+FORMAT = 1
+MAX_HEADER_BYTES = 16 << 20
+
+_LENGTH_BYTES = 8
+_KEY_BYTES = 32
+_OPENING = b'{"__metadata__":{"checksum":"'
+_BLANK = b"0" * 32
+_CHECKSUM = slice(_LENGTH_BYTES + len(_OPENING), _LENGTH_BYTES + len(_OPENING) + len(_BLANK))
+
+
+class RecordError(Exception):
+    """A record cannot be used. `kind` is its name among the fault counters."""
+
+    kind = "damaged"
+
+
+class MissingRecordError(RecordError):
+    kind = "missing"
+
+
+class NewerFormatError(RecordError):
+    kind = "newer_format"
+
+
+@dataclass(frozen=True)
+class Header:
+    """What a record holds. `part` names the layer group and the shard, and `size` counts the chunk's bytes."""
+
+    part: str
+    keys: tuple[Key, ...]
+    size: int
+    model: str = ""
+
+    @cached_property
+    def name(self) -> bytes:
+        return digest(self.part, self.keys[0], self.keys[-1])[:16]
+
+
+def encode(header: Header, payload: Bytes) -> bytes:
+    """The bytes that precede `payload`, which is the chunk padded to the alignment."""
+    metadata = {
+        "checksum": _BLANK.decode(),
+        "format": str(FORMAT),
+        "model": header.model,
+        "part": header.part,
+        "keys": b"".join(header.keys).hex(),
+    }
+    fields = {"__metadata__": metadata, "kv": _tensor(0, header.size), "padding": _tensor(header.size, len(payload))}
+    text = json.dumps(fields, separators=(",", ":")).encode()
+    text = text.ljust(aligned(_LENGTH_BYTES + len(text)) - _LENGTH_BYTES)
+    head = bytearray(len(text).to_bytes(_LENGTH_BYTES, "little") + text)
+    head[_CHECKSUM] = _checksum(bytes(head), payload)
+    return bytes(head)
+
+
+def decode(record: Bytes) -> tuple[Header, Bytes]:
+    """Verify a whole record, and return its header and its chunk."""
+    start = head_size(record[:_LENGTH_BYTES].tobytes())
+    head, payload = record[:start].tobytes(), record[start:]
+    header = parse(head)
+    if len(payload) != aligned(header.size):
+        raise RecordError(f"it has {len(payload)} bytes of payload, not {aligned(header.size)}")
+    if head[_CHECKSUM] != _checksum(head, payload):
+        raise RecordError("its checksum is wrong")
+    return header, payload[: header.size]
+
+
+def head_size(opening: bytes) -> int:
+    """Where the payload starts, from the first bytes of a record."""
+    size = _LENGTH_BYTES + int.from_bytes(opening[:_LENGTH_BYTES], "little")
+    if size > MAX_HEADER_BYTES:
+        raise RecordError(f"its header is longer than {MAX_HEADER_BYTES} bytes")
+    return size
+
+
+def parse(head: bytes) -> Header:
+    """Read a header without verifying the record."""
+    try:
+        fields = json.loads(head[_LENGTH_BYTES:])
+        metadata = fields["__metadata__"]
+        version = int(metadata["format"])
+        if version > FORMAT:
+            raise NewerFormatError(f"it has format {version}, and this kvkeep reads format {FORMAT}")
+        part, model, size = metadata["part"], metadata["model"], fields["kv"]["shape"][0]
+        joined = bytes.fromhex(metadata["keys"])
+    except (ValueError, LookupError, TypeError, OverflowError, RecursionError) as error:
+        raise RecordError(f"its header is unreadable ({type(error).__name__})") from None
+    well_formed = isinstance(part, str) and isinstance(model, str) and type(size) is int and size > 0
+    if not well_formed or version != FORMAT or not joined or len(joined) % _KEY_BYTES or len(head) % ALIGN:
+        raise RecordError("its header is malformed")
+    keys = tuple(Key(joined[at : at + _KEY_BYTES]) for at in range(0, len(joined), _KEY_BYTES))
+    return Header(part, keys, size, model)
+
+
+def _tensor(start: int, stop: int) -> dict[str, object]:
+    return {"dtype": "U8", "shape": [stop - start], "data_offsets": [start, stop]}
+
+
+def _checksum(head: bytes, payload: Bytes) -> bytes:
+    state = xxhash.xxh3_128(head[: _CHECKSUM.start] + _BLANK + head[_CHECKSUM.stop :])
+    state.update(payload.data)
+    return state.hexdigest().encode()
