@@ -1,0 +1,269 @@
+"""The deciding half: it owns the RAM index and the leases, plans jobs, and agrees on the ranks' results.
+
+It is single-threaded, does no I/O and never waits. Its owner hands each job in `outbox` to every rank's mover, in
+order, and each of their results to `receive`.
+"""
+
+import itertools
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from kvkeep.core.hits import Present, absent, hit_limit, longest_hit
+from kvkeep.core.keys import Key, Keys
+from kvkeep.core.lease import Lease
+from kvkeep.core.placement import Span, place
+from kvkeep.eviction.policy import Policy
+from kvkeep.store.jobs import (
+    MIN_RATE,
+    Chunk,
+    Ended,
+    Filled,
+    Found,
+    Job,
+    JobId,
+    Keep,
+    Loaded,
+    LoadJob,
+    LookupJob,
+    RamRead,
+    Released,
+    Result,
+    SaveJob,
+    TierRead,
+)
+from kvkeep.store.ram_index import Entry, RamIndex
+from kvkeep.store.stats import Stats
+from kvkeep.store.tickets import Load, Lookup, Save
+from kvkeep.store.worth import Cell, ranked_cells
+
+MAX_SAVES = 1024
+"""Saves in flight. More are dropped, so that a stalled tier cannot hold up the model."""
+SAVE_PATIENCE = 5
+"""No request waits for a save, so it gets this many times `timeout`."""
+
+
+@dataclass
+class _Looking:
+    ticket: Lookup
+    keys: Keys
+    length: int
+    present: list[Present]
+    holes: list[tuple[int, range]]
+
+
+@dataclass
+class _Loading:
+    ticket: Load
+    lease: Lease
+    spans: Sequence[Span]
+    entries: list[Entry]
+
+
+@dataclass
+class _Saving:
+    ticket: Save
+    lease: Lease
+    entries: list[Entry] = field(default_factory=list)
+    fresh: list[Entry] = field(default_factory=list)
+    first_keys: set[Key] = field(default_factory=set)
+    """Of the chunks that lookups cannot find yet."""
+    skips_ram: bool = False
+
+
+class Decider:
+    """`ram` is each rank's share in bytes. `lower_tiers` says whether the movers have any tier below it."""
+
+    def __init__(
+        self, *, ram: int, policy: Policy, lower_tiers: bool, timeout: float, chunk_tokens: int | None, ranks: int = 1
+    ) -> None:
+        self.outbox: deque[Job] = deque()
+        self._ram = RamIndex(ram, policy)
+        self._lower_tiers = lower_tiers
+        self._timeout = timeout
+        self._chunk_tokens = chunk_tokens
+        self._ranks = ranks
+        self._ids = map(JobId, itertools.count())
+        self._lookups: dict[JobId, _Looking] = {}
+        self._loads: dict[JobId, _Loading] = {}
+        self._saves: dict[JobId, _Saving] = {}
+        self._answers: defaultdict[tuple[JobId, type], list[Any]] = defaultdict(list)
+        self._stats = Stats()
+
+    def lookup(self, keys: Keys, held: int = 0, seconds: float | None = None) -> Lookup:
+        """Find the longest reusable length. The engine can already continue at `held`, so those pages count too."""
+        ticket = Lookup(next(self._ids), self._timeout if seconds is None else seconds)
+        limit = hit_limit(keys.layout, len(keys))
+        state = _Looking(ticket, keys, len(keys), absent(keys.layout, limit), [])
+        for index, (group, present) in enumerate(zip(keys.layout.groups, state.present, strict=True)):
+            for run in group.needed(held - held % group.page_tokens):
+                present[run.start : run.stop] = True
+            whole = range(len(present))
+            for run, entry, _ in self._ram.cover(index, whole, keys.pages(index, whole)):
+                if entry is not None:
+                    present[run.start : run.stop] = True
+                elif not present[run.start : run.stop].all():
+                    state.holes.append((index, run))
+        if self._lower_tiers and longest_hit(keys.layout, state.present, limit) < limit:
+            self._lookups[ticket.id] = state
+            self.outbox.append(LookupJob(ticket.id, ticket.seconds, tuple(_chunk(keys, *hole) for hole in state.holes)))
+        else:
+            self._answer(state)
+        return ticket
+
+    def load(self, keys: Keys, spans: Sequence[Span], lease: Lease, seconds: float | None = None) -> Load:
+        """Fill the device pages of `spans`, from RAM where it has them."""
+        from_ram, from_tiers, entries, used, size = [], [], [], [], 0
+        for group, run, span in self._cells(keys, spans):
+            chunk = _chunk(keys, group, run)
+            used.append(chunk)
+            for part, entry, first in self._ram.cover(group, run, chunk.keys):
+                if entry is not None:
+                    entries.append(entry)
+                if span is None:
+                    continue
+                size += len(part) * keys.layout.groups[group].page_bytes
+                if entry is not None:
+                    from_ram.append(RamRead(entry.extent, part, place(range(first, part.stop), span.within(part))))
+                else:
+                    from_tiers.append(TierRead(_chunk(keys, group, part).keys, span.within(part)))
+        for entry in entries:
+            self._ram.lease(entry)
+        self._ram.touch(entries)
+        seconds = (self._timeout if seconds is None else seconds) + size / MIN_RATE
+        ticket = Load(next(self._ids), seconds, present=absent(keys.layout, len(keys)))
+        self._loads[ticket.id] = _Loading(ticket, lease, spans, entries)
+        self.outbox.append(LoadJob(ticket.id, seconds, tuple(from_ram), tuple(from_tiers), tuple(used)))
+        return ticket
+
+    def save(self, keys: Keys, spans: Sequence[Span], lease: Lease) -> Save:
+        """Keep the pages of `spans` in every tier that lacks them. Offering more than is new costs no copy."""
+        cells = [(cell, _chunk(keys, cell.group, cell.run)) for cell in self._cells(keys, spans)]
+        state = _Saving(Save(next(self._ids)), lease)
+        if len(self._saves) >= MAX_SAVES:
+            return self.drop_save(lease)
+        # Lease what is here before making room, so that a sequence's tail never evicts its own prefix.
+        covers = [self._ram.cover(cell.group, cell.run, chunk.keys, pending=True) for cell, chunk in cells]
+        holders = [[piece.record for piece in pieces] for pieces in covers]
+        for entry in filter(None, itertools.chain(*holders)):
+            self._ram.lease(entry)
+        keeps: list[Keep] = []
+        for (cell, chunk), held in zip(cells, holders, strict=True):
+            state.entries += filter(None, held)
+            if None in held and cell.span is not None:
+                keeps.append(self._keep_new(state, keys, cell, cell.span, chunk))
+            elif None in held:
+                keeps.append(Keep(chunk))
+            else:
+                # An entry that another save is still filling may never become complete: it is no source.
+                keeps += [Keep(entry.chunk, entry.extent if entry.complete else None) for entry in held if entry]
+        self._ram.touch(state.entries)
+        if state.skips_ram and not self._lower_tiers:
+            self._stats.dropped_saves["no_room"] += 1
+        self._saves[state.ticket.id] = state
+        queued = sum(other.ticket.size for other in self._saves.values())
+        resident = sum(keep.extent.size for keep in keeps if keep.extent and not keep.placement)
+        state.ticket.seconds = SAVE_PATIENCE * self._timeout + (queued + resident) / MIN_RATE
+        self.outbox.append(SaveJob(state.ticket.id, state.ticket.seconds, tuple(keeps), keys.model))
+        return state.ticket
+
+    def drop_save(self, lease: Lease) -> Save:
+        """Give up a save under backpressure."""
+        self._stats.dropped_saves["backpressure"] += 1
+        lease.release()
+        return Save(next(self._ids), done=True, visible=True)
+
+    def saves(self, of: Keys | None = None) -> list[Save]:
+        """The saves in flight; with `of`, only those that are about to make pages of that sequence visible."""
+        if of is None or not self._saves:
+            return [state.ticket for state in self._saves.values()]
+        ours = set(of.chain)
+        return [s.ticket for s in self._saves.values() if not s.ticket.visible and not ours.isdisjoint(s.first_keys)]
+
+    def receive(self, result: Result) -> None:
+        """Take one rank's result. Nothing is published or released until every rank has sent the same kind."""
+        results = self._answers[result.job, type(result)]
+        results.append(result)
+        if isinstance(result, Found | Loaded | Ended):
+            self._stats.add(result.stats)
+        if len(results) < self._ranks:
+            return
+        del self._answers[result.job, type(result)]
+        match result:
+            case Found():
+                self._found(self._lookups.pop(result.job), results)
+            case Loaded():
+                self._loaded(self._loads.pop(result.job), results)
+            case Filled():
+                self._filled(self._saves[result.job], results)
+            case Released():
+                self._saves[result.job].ticket.done = True
+                self._saves[result.job].lease.release()
+            case Ended():
+                state = self._saves.pop(result.job)
+                state.ticket.visible = True
+                for entry in state.entries:
+                    self._ram.release(entry)
+
+    def stats(self) -> Stats:
+        pages = len(self._loads) + sum(not state.ticket.done for state in self._saves.values())
+        jobs = len(self._lookups) + len(self._loads) + len(self._saves)
+        stats = Stats(ram_bytes=self._ram.used, jobs=jobs, leases=self._ram.leases + pages)
+        stats.evictions["ram"] = self._ram.evictions
+        stats.add(self._stats)
+        return stats
+
+    def _cells(self, keys: Keys, spans: Sequence[Span]) -> list[Cell]:
+        return ranked_cells(keys.layout, keys.layout.chunk_tokens(self._chunk_tokens), spans)
+
+    def _keep_new(self, state: _Saving, keys: Keys, cell: Cell, span: Span, chunk: Chunk) -> Keep:
+        size = len(cell.run) * keys.layout.groups[cell.group].page_bytes
+        state.ticket.size += size
+        state.first_keys.add(chunk.keys[0])
+        # Once one chunk has found no room, those behind it are worth less, and must not evict anything.
+        entry = None if state.skips_ram else self._ram.reserve(chunk, size)
+        if entry is None:
+            state.skips_ram = True
+            return Keep(chunk, None, place(cell.run, span))
+        state.entries.append(entry)
+        state.fresh.append(entry)
+        return Keep(chunk, entry.extent, place(cell.run, span))
+
+    def _answer(self, state: _Looking) -> None:
+        tokens = longest_hit(state.keys.layout, state.present, hit_limit(state.keys.layout, state.length))
+        self._stats.add(Stats(lookups=1, hits=int(tokens > 0), lookup_tokens=state.length, hit_tokens=tokens))
+        state.ticket.tokens, state.ticket.done = tokens, True
+
+    def _found(self, state: _Looking, results: list[Found]) -> None:
+        for at, (group, run) in enumerate(state.holes):
+            state.present[group][run.start : run.stop] |= np.logical_and.reduce([r.present[at] for r in results])
+        self._answer(state)
+
+    def _loaded(self, state: _Loading, results: list[Loaded]) -> None:
+        ticket = state.ticket
+        arrivals = [np.zeros(len(present), np.intp) for present in ticket.present]
+        for group, run in itertools.chain(*(result.runs for result in results)):
+            arrivals[group][run.start : run.stop] += 1
+        ticket.present = [count >= self._ranks for count in arrivals]
+        ticket.complete = all(ticket.present[span.group][span.first : span.run.stop].all() for span in state.spans)
+        ticket.tiers = tuple(sorted({tier for result in results for tier in result.stats.loaded_bytes}, reverse=True))
+        ticket.done = True
+        for entry in state.entries:
+            self._ram.release(entry)
+        state.lease.release()
+
+    def _filled(self, state: _Saving, results: list[Filled]) -> None:
+        complete = all(result.complete for result in results)
+        for entry in state.fresh:
+            if complete:
+                self._ram.publish(entry)
+            else:
+                self._ram.remove(entry)
+        state.ticket.visible = not (state.skips_ram and self._lower_tiers)
+
+
+def _chunk(keys: Keys, group: int, run: range) -> Chunk:
+    return Chunk(group, tuple(keys.pages(group, run)))

@@ -1,0 +1,132 @@
+"""All that passes between the two halves: plain, picklable data.
+
+Every rank gets every job, and answers each with all of its results, whatever happens:
+
+    LookupJob   Found
+    LoadJob     Loaded
+    SaveJob     Filled and Released, then Ended
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple, NewType
+
+from kvkeep.core.hits import Present
+from kvkeep.core.keys import Key
+from kvkeep.core.placement import Placement, Span
+from kvkeep.store.stats import Stats
+
+JobId = NewType("JobId", int)
+
+MIN_RATE = 100e6
+"""Bytes a second. A deadline is `timeout` plus the time that the job's bytes take at this rate."""
+
+
+class Extent(NamedTuple):
+    """Where a chunk lies in the RAM tier. It is the same on every rank."""
+
+    offset: int
+    size: int
+
+
+class Chunk(NamedTuple):
+    """Consecutive pages of one group."""
+
+    group: int
+    keys: tuple[Key, ...]
+
+
+class RamRead(NamedTuple):
+    extent: Extent
+    run: range
+    placement: Placement
+
+
+class TierRead(NamedTuple):
+    keys: tuple[Key, ...]
+    span: Span
+
+    def within(self, run: range) -> "TierRead":
+        start = run.start - self.span.first
+        return TierRead(self.keys[start : start + len(run)], self.span.within(run))
+
+
+class Keep(NamedTuple):
+    """A chunk for the tiers below RAM to have, and where its bytes are.
+
+    With both sources, it is first copied from the device into the extent. With neither, it is only marked as used.
+    """
+
+    chunk: Chunk
+    extent: Extent | None = None
+    placement: Placement | None = None
+
+
+@dataclass(frozen=True)
+class LookupJob:
+    id: JobId
+    seconds: float
+    chunks: tuple[Chunk, ...]
+
+
+@dataclass(frozen=True)
+class LoadJob:
+    id: JobId
+    seconds: float
+    from_ram: tuple[RamRead, ...]
+    from_tiers: tuple[TierRead, ...]
+    used: tuple[Chunk, ...]
+    """What the request relies on, the most valuable first."""
+
+
+@dataclass(frozen=True)
+class SaveJob:
+    id: JobId
+    seconds: float
+    keeps: tuple[Keep, ...]
+    """The most valuable first."""
+    model: str
+
+
+@dataclass(frozen=True)
+class Found:
+    """For each chunk of a lookup, the pages that this rank's tiers have."""
+
+    job: JobId
+    present: tuple[Present, ...]
+    stats: Stats
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """These runs of (group, pages) are on the device, and this rank has let go of both ends."""
+
+    job: JobId
+    runs: tuple[tuple[int, range], ...]
+    stats: Stats
+
+
+@dataclass(frozen=True)
+class Filled:
+    """This rank has stopped writing to the save's extents. If `complete`, they hold their chunks."""
+
+    job: JobId
+    complete: bool
+
+
+@dataclass(frozen=True)
+class Released:
+    """This rank has let go of the save's device pages."""
+
+    job: JobId
+
+
+@dataclass(frozen=True)
+class Ended:
+    """This rank has let go of the save's extents too."""
+
+    job: JobId
+    stats: Stats
+
+
+Job = LookupJob | LoadJob | SaveJob
+Result = Found | Loaded | Filled | Released | Ended

@@ -1,0 +1,68 @@
+"""The moving half: it runs one rank's jobs on worker threads, and knows nothing of what the RAM tier holds."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+
+from kvkeep.devices.base import Fence
+from kvkeep.store.jobs import Ended, Found, JobId, Loaded, LoadJob, LookupJob, Result, SaveJob
+from kvkeep.store.load_run import LoadRun
+from kvkeep.store.lookup_run import LookupRun
+from kvkeep.store.rank import Rank
+from kvkeep.store.runs import Run
+from kvkeep.store.save_run import SaveRun
+from kvkeep.store.workers import Alarms
+from kvkeep.tiers.base import Tier
+
+
+class Mover:
+    """`report` is called with each result, from any thread. The mover closes `tiers`.
+
+    `shards` names this rank's share of each group that ranks split between them. Groups that it leaves out are the
+    same on all ranks, and are stored once in a tier that they share.
+    """
+
+    def __init__(
+        self,
+        *,
+        ram: int,
+        tiers: Sequence[Tier],
+        timeout: float,
+        report: Callable[[Result], None],
+        shards: Mapping[int, str] | None = None,
+    ) -> None:
+        self._rank = Rank(ram, tiers, timeout, shards or {})
+        self._report = report
+        self._alarms = Alarms()
+        self._runs: dict[JobId, Run] = {}
+
+    def look_up(self, job: LookupJob) -> None:
+        self._start(job.id, LookupRun(self._rank, job, self._relay))
+
+    def copy(self, job: LoadJob | SaveJob, fence: Fence) -> None:
+        """Start a load or a save. The compute thread records `fence` after the pages' last reader and writer."""
+        if isinstance(job, LoadJob):
+            self._start(job.id, LoadRun(self._rank, job, fence, self._relay))
+        else:
+            self._start(job.id, SaveRun(self._rank, job, fence, self._relay))
+
+    def cancel(self, job: JobId, reason: str = "cancelled") -> None:
+        """Start no more of a job's copies. Its results come when those in flight have ended."""
+        if (run := self._runs.get(job)) is not None:
+            run.stop(reason)
+
+    def close(self) -> None:
+        for job in list(self._runs):
+            self.cancel(job)
+        self._rank.close()
+        self._alarms.close()
+
+    def _start(self, job: JobId, run: Run) -> None:
+        self._runs[job] = run
+        self._alarms.set(job, run.deadline, partial(self.cancel, job, "timeout"))
+        run.start()
+
+    def _relay(self, result: Result) -> None:
+        if isinstance(result, Found | Loaded | Ended):
+            self._alarms.clear(result.job)
+            del self._runs[result.job]
+        self._report(result)

@@ -1,0 +1,58 @@
+"""What one rank's jobs run on: its memory, its tiers and its threads."""
+
+import os
+import time
+from collections.abc import Mapping, Sequence
+
+from kvkeep.host.memory import HostMemory, Pinning
+from kvkeep.store.jobs import MIN_RATE
+from kvkeep.store.staging import Staging
+from kvkeep.store.workers import Lane, Workers
+from kvkeep.tiers.base import Tier
+from kvkeep.tiers.health import Health
+
+
+class WatchedTier:
+    def __init__(self, tier: Tier) -> None:
+        self.tier = tier
+        self.reads = Health(f"Reads from the {tier.name} tier")
+        self.writes = Health(f"Writes to the {tier.name} tier")
+
+
+class Rank:
+    """Each kind of work has its own threads and staging, so a stalled write cannot delay a read, nor a read RAM."""
+
+    def __init__(self, ram: int, tiers: Sequence[Tier], timeout: float, shards: Mapping[int, str]) -> None:
+        pinning = Pinning()
+        self.ram = HostMemory(ram, pinning)
+        self.read_staging, self.write_staging = Staging(pinning), Staging(pinning)
+        self.tiers = [WatchedTier(tier) for tier in tiers]
+        self.timeout = timeout
+        self._shards = shards
+        cores = os.cpu_count() or 1
+        self.loaders = Workers("load", min(cores, 4))
+        self.saver = Workers("save", 1)
+        self.readers = Workers("read", min(2 * cores, 8) if tiers else 0)
+        self.writers = Workers("write", min(cores + 1, 4) if tiers else 0)
+        self.lane = Lane(self.writers)
+        """Jobs change the tiers one after another, so that a prefix is there to be refreshed when its tail comes."""
+
+    def part(self, group: int) -> str:
+        """What tells this rank's records of a group from others with the same keys."""
+        return f"{group}/{self._shards[group]}" if self._shards.get(group) else str(group)
+
+    def allowance(self, size: int = 0) -> float:
+        """Seconds for one operation on a tier."""
+        return self.timeout + size / MIN_RATE
+
+    def close(self) -> None:
+        deadline = time.monotonic() + self.timeout
+        # These come first, because they hand work to the lane.
+        idle = [workers.close(deadline) for workers in (self.loaders, self.saver, self.readers)]
+        self.lane.drain(deadline)
+        idle.append(self.writers.close(deadline))
+        for watched in self.tiers:
+            watched.tier.close()
+        if all(idle):  # A thread that is stuck keeps the memory that it may still touch.
+            for memory in (self.ram, self.read_staging, self.write_staging):
+                memory.close()

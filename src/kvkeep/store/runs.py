@@ -1,0 +1,126 @@
+"""What the runs of all jobs have in common: a deadline, counters, and turning faults into misses."""
+
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
+
+from kvkeep.devices.base import Device, Fence
+from kvkeep.store.gate import Gate, ShutError
+from kvkeep.store.jobs import Chunk, Result
+from kvkeep.store.rank import Rank
+from kvkeep.store.stats import Stats
+from kvkeep.store.workers import Workers
+from kvkeep.tiers.record import Header, RecordError
+
+log = logging.getLogger("kvkeep")
+
+T = TypeVar("T")
+
+_BATCH_BYTES = 32 << 20
+_FENCE_POLL_SECONDS = 0.05
+
+
+class Run:
+    """One job on one rank."""
+
+    def __init__(self, rank: Rank, seconds: float, report: Callable[[Result], None]) -> None:
+        self.deadline = time.monotonic() + seconds
+        self._rank = rank
+        self._report = report
+        self._lock = threading.Lock()
+        self._stats = Stats()
+
+    def start(self) -> None:
+        raise NotImplementedError
+
+    def stop(self, reason: str) -> None:
+        """Start no further copy, and report as soon as those in flight have ended."""
+        raise NotImplementedError
+
+    def _count(self, counter: str, label: str, amount: int = 1) -> None:
+        with self._lock:
+            getattr(self._stats, counter)[label] += amount
+
+    def _counted(self) -> Stats:
+        """The counts so far. Workers that were stuck may go on counting, so this hands over a copy."""
+        stats = Stats()
+        with self._lock:
+            stats.add(self._stats)
+        return stats
+
+    def _spawn(self, workers: Workers, gate: Gate, work: Callable[[], None]) -> None:
+        """Run `work` in the background as one of the things that `gate` waits for."""
+
+        def task() -> None:
+            with self._surviving():
+                if not gate.is_shut:
+                    work()
+            gate.finish()
+
+        gate.expect()
+        workers.submit(task)
+
+    @contextlib.contextmanager
+    def _surviving(self) -> Iterator[None]:
+        """A fault ends this piece of work, and is counted. Tiers and their health do the logging."""
+        try:
+            yield
+        except ShutError:
+            pass
+        except RecordError as error:
+            self._fault(error.kind)
+        except OSError:
+            self._fault("io_error")
+        except Exception:
+            log.exception("A copy failed, and is treated as a miss.")
+            self._fault("error")
+
+    def _fault(self, kind: str) -> None:
+        self._count("faults", kind)
+
+
+class CopyRun(Run):
+    """A run that touches device pages."""
+
+    def __init__(self, rank: Rank, seconds: float, fence: Fence, report: Callable[[Result], None]) -> None:
+        super().__init__(rank, seconds, report)
+        self._fence: Fence | None = fence
+        self._layout, self._pinner = fence.device.layout, fence.device.pinner
+        self._pages = Gate(self._release_pages)
+
+    @contextlib.contextmanager
+    def _device(self) -> Iterator[Device]:
+        """The only way to the device: after the fence (guarantee 1), and inside the gate (guarantee 2)."""
+        while (fence := self._fence) is not None and not fence.wait(_FENCE_POLL_SECONDS):
+            pass  # At the deadline the gate is shut, which drops the fence.
+        with self._pages.passage():
+            assert fence is not None
+            yield fence.device
+
+    def _header(self, chunk: Chunk, model: str = "") -> Header:
+        size = len(chunk.keys) * self._layout.groups[chunk.group].page_bytes
+        return Header(self._rank.part(chunk.group), chunk.keys, size, model)
+
+    def _release_pages(self) -> None:
+        self._fence = None  # Tasks that are still queued must not keep an engine's tensors alive.
+        self._pages_released()
+
+    def _pages_released(self) -> None:
+        raise NotImplementedError
+
+
+def batches(items: Sequence[T], size: Callable[[T], int]) -> Iterator[list[T]]:
+    """Large enough that the device works at full speed, small enough that threads share them and a stop is prompt."""
+    batch: list[T] = []
+    total = 0
+    for item in items:
+        batch.append(item)
+        total += size(item)
+        if total >= _BATCH_BYTES:
+            yield batch
+            batch, total = [], 0
+    if batch:
+        yield batch

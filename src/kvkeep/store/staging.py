@@ -1,0 +1,37 @@
+"""Host memory that records pass through. It is apart from the RAM tier, so a full RAM tier blocks nothing."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Iterator
+
+from kvkeep.core.extents import Extents, aligned
+from kvkeep.host.memory import Bytes, HostMemory, Pinner, Pinning, allocate
+
+_SIZE = 64 << 20
+
+
+class Staging:
+    def __init__(self, pinning: Pinning) -> None:
+        self._memory = HostMemory(_SIZE, pinning)
+        self._extents = Extents(_SIZE)
+        self._freed = threading.Condition()
+
+    @contextlib.contextmanager
+    def borrow(self, size: int, pinner: Pinner | None, deadline: float) -> Iterator[Bytes]:
+        """`size` bytes, rounded up to the alignment. A record larger than the whole buffer goes alone."""
+        size = aligned(size)
+        share = min(size, _SIZE)
+        with self._freed:
+            while (offset := self._extents.take(share)) is None:
+                if not self._freed.wait(deadline - time.monotonic()):
+                    raise TimeoutError("no staging memory became free")
+        try:
+            yield self._memory.view(offset, size, pinner) if size == share else allocate(size)
+        finally:
+            with self._freed:
+                self._extents.give_back(offset, share)
+                self._freed.notify_all()
+
+    def close(self) -> None:
+        self._memory.close()

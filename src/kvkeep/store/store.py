@@ -1,0 +1,180 @@
+"""Both halves of the store in one process."""
+
+import atexit
+import os
+import threading
+import time
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from kvkeep.core.keys import Keys
+from kvkeep.core.lease import Lease
+from kvkeep.core.placement import Span
+from kvkeep.devices.base import Fence
+from kvkeep.eviction import POLICIES
+from kvkeep.host.limits import available_memory, local_processes
+from kvkeep.settings import load_settings
+from kvkeep.store.decider import Decider
+from kvkeep.store.jobs import MIN_RATE, LookupJob, Result
+from kvkeep.store.mover import Mover
+from kvkeep.store.notes import Notes
+from kvkeep.store.stats import Stats
+from kvkeep.store.tickets import Load, Save, Ticket
+from kvkeep.tiers.disk.opening import open_disk
+
+
+class Store:
+    """Keeps KV in RAM and on disk for an engine that owns its pages. Keywords are the settings.
+
+    Any thread may call it. One store serves any number of models, since keys and fences carry their layout.
+    """
+
+    def __init__(self, **settings: Any) -> None:
+        self.settings = chosen = load_settings(**settings)
+        ram = (available_memory() // 4 if chosen.ram is None else chosen.ram) // local_processes()
+        disk = open_disk(chosen)
+        self._changed = threading.Condition()
+        self._decider = Decider(
+            ram=ram,
+            policy=POLICIES[chosen.policy](),
+            lower_tiers=disk is not None,
+            timeout=chosen.timeout,
+            chunk_tokens=chosen.chunk_tokens,
+        )
+        self._mover = Mover(ram=ram, tiers=[disk] if disk else [], timeout=chosen.timeout, report=self._receive)
+        self.notes = Notes(disk, chosen.timeout)
+        self._given_up: set[Save] = set()
+        self._pid = os.getpid()
+        self._closed = False
+        atexit.register(self.close)
+
+    @property
+    def is_open(self) -> bool:
+        """False after `close`, and in a forked child, which has none of the store's threads."""
+        return not self._closed and self._pid == os.getpid()
+
+    def lookup(self, keys: Keys, *, held: int = 0) -> int:
+        """The longest length from which the sequence can continue, with at least one token left to compute.
+
+        Pass `held` if the device can already continue at that length. A lookup leases nothing, and takes at most
+        three quarters of `timeout` beyond the time that it gives saves of the same prefix for their bytes.
+        """
+        timeout = self.settings.timeout
+        self._check_open()
+        with self._changed:
+            start = time.monotonic()
+            self._wait_for_saves(keys, timeout / 2)
+            ticket = self._decider.lookup(keys, held, max(timeout * 3 / 4 - (time.monotonic() - start), timeout / 4))
+            self._dispatch(None)
+        self.wait(ticket)
+        return ticket.tokens
+
+    def load(
+        self, keys: Keys, spans: Sequence[Span], *, fence: Fence, lease: Lease, timeout: float | None = None
+    ) -> Load:
+        """Start filling the device pages of `spans`. `timeout` replaces the setting, to pass on what a lookup left.
+
+        `lease` is released, on any thread, when no copy can touch the pages any more. If this raises, it is not.
+        """
+        self._check(keys, spans, fence, lease)
+        with self._changed:
+            ticket = self._decider.load(keys, spans, lease, timeout)
+            self._dispatch(fence)
+        return ticket
+
+    def save(self, keys: Keys, spans: Sequence[Span], *, fence: Fence, lease: Lease) -> Save:
+        """Start keeping the device pages of `spans`, on the same terms. It never blocks, and skips what is kept."""
+        self._check(keys, spans, fence, lease)
+        with self._changed:
+            ticket = self._decider.save(keys, spans, lease)
+            self._dispatch(fence)
+        return ticket
+
+    def drop_save(self) -> None:
+        """Count a save that the engine gave up, because earlier ones still hold too much of its memory."""
+        with self._changed:
+            self._decider.drop_save(Lease())
+
+    def wait(self, ticket: Ticket, seconds: float | None = None) -> bool:
+        """Whether a job let go of its pages in time. With no `seconds`, only a hung device makes this False."""
+        with self._changed:
+            limit = ticket.seconds + self.settings.timeout if seconds is None else seconds
+            return self._changed.wait_for(lambda: ticket.done, limit)
+
+    def cancel(self, ticket: Ticket) -> None:
+        """Start no more of a job's copies. Its lease lasts until those in flight have ended."""
+        self._mover.cancel(ticket.id)
+
+    def flush(self) -> bool:
+        """Wait for the saves started so far, until their deadlines. Returns whether all of them have ended."""
+        if self._pid != os.getpid():
+            return True
+        with self._changed:
+            saves = set(self._decider.saves())
+            limit = max((save.seconds for save in saves), default=0)
+            return self._changed.wait_for(lambda: saves.isdisjoint(self._decider.saves()), limit)
+
+    def stats(self) -> Stats:
+        with self._changed:
+            return self._decider.stats()
+
+    def close(self) -> None:
+        """Flush, then stop the threads and free the memory. A normal exit does this too."""
+        if not self.is_open:
+            return
+        self._closed = True
+        atexit.unregister(self.close)
+        try:
+            self.flush()
+        finally:
+            self.notes.close()
+            self._mover.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _wait_for_saves(self, keys: Keys, seconds: float) -> None:
+        """A request often follows its previous turn closely. A save that is waited for in vain gets no second wait."""
+        self._given_up.intersection_update(self._decider.saves())
+        saves = [save for save in self._decider.saves(keys) if save not in self._given_up]
+        limit = seconds + sum(save.size for save in saves) / MIN_RATE
+        if not self._changed.wait_for(lambda: all(save.visible for save in saves), limit):
+            self._given_up.update(saves)
+
+    def _dispatch(self, fence: Fence | None) -> None:
+        while self._decider.outbox:
+            job = self._decider.outbox.popleft()
+            if isinstance(job, LookupJob):
+                self._mover.look_up(job)
+            else:
+                assert fence is not None
+                self._mover.copy(job, fence)
+
+    def _receive(self, result: Result) -> None:
+        with self._changed:
+            self._changed.notify_all()
+            self._decider.receive(result)
+
+    def _check_open(self) -> None:
+        if not self.is_open:
+            raise RuntimeError("this store is closed, or was opened before a fork")
+
+    def _check(self, keys: Keys, spans: Sequence[Span], fence: Fence, lease: Lease) -> None:
+        self._check_open()
+        if not (hasattr(fence, "wait") and hasattr(fence, "device")):
+            raise TypeError(f"fence must come from the device's fence(), not be {fence!r}")
+        if not isinstance(lease, Lease) or lease.released:
+            raise TypeError("lease must be a Lease that has not been released")
+        if fence.device.layout != keys.layout:
+            raise ValueError("the keys and the fence's device have different layouts")
+        for span in spans:
+            if not 0 <= span.group < len(keys.layout.groups):
+                raise ValueError(f"the layout has no group {span.group}")
+            pages, count = np.asarray(span.pages), fence.device.page_count(span.group)
+            if pages.size and (pages.dtype.kind not in "iu" or pages.min() < 0 or pages.max() >= count):
+                raise ValueError(f"group {span.group} has {count} pages, numbered from 0; got {span.pages}")

@@ -1,0 +1,39 @@
+"""What a caller holds while a job runs. The deciding half fills these in as results arrive."""
+
+from dataclasses import dataclass, field
+
+from kvkeep.core.hits import Present
+from kvkeep.store.jobs import JobId
+
+
+@dataclass(eq=False)
+class Ticket:
+    id: JobId
+    seconds: float = 0.0
+    """How long the job may take."""
+    done: bool = False
+    """Whether a lookup has its answer, or a copy has let go of the device pages and released their lease."""
+
+
+@dataclass(eq=False)
+class Lookup(Ticket):
+    tokens: int = 0
+    """The longest reusable length. It is a forecast and holds no lease: a load may still miss."""
+
+
+@dataclass(eq=False)
+class Load(Ticket):
+    complete: bool = False
+    """Whether every page arrived, on every rank. The bytes of a page that did not are undefined."""
+    present: list[Present] = field(default_factory=list)
+    """The pages that did arrive."""
+    tiers: tuple[str, ...] = ()
+    """Where they came from."""
+
+
+@dataclass(eq=False)
+class Save(Ticket):
+    size: int = 0
+    """Bytes that it may copy from the device."""
+    visible: bool = False
+    """Whether lookups now find all that this save is going to keep."""
