@@ -1,0 +1,5 @@
+"""`python -m kvkeep` is the `kvkeep` command."""
+
+from kvkeep.cli.app import main
+
+main()

@@ -1,0 +1,72 @@
+"""The commands and their flags. Each command's own module is imported only when it runs, so `--help` is quick."""
+
+import logging
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from kvkeep.cli.console import MistakeError, log_to_stderr
+from kvkeep.errors import SettingsError, explaining_extras
+from kvkeep.settings import Settings, load_settings
+
+app = typer.Typer(add_completion=False, no_args_is_help=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+def _setting(name: str, metavar: str) -> Any:
+    return typer.Option(help=Settings.model_fields[name].description, metavar=metavar, show_default=False)
+
+
+@app.callback()
+def kvkeep() -> None:
+    """Compute a prompt's KV cache once, and keep it in RAM and on disk for later requests."""
+
+
+@app.command()
+def run(
+    model: Annotated[str, typer.Argument(help="A model's name on the Hugging Face Hub, or its folder.")],
+    prompt: Annotated[str, typer.Argument(help="What to ask.")],
+    file: Annotated[list[Path] | None, typer.Option(help="A text file to put before the prompt. Repeatable.")] = None,
+    max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 256,
+    dtype: Annotated[
+        str, typer.Option(help="float32, bfloat16 or float16. auto: float32 on a CPU, else the model's own.")
+    ] = "auto",
+    device: Annotated[str, typer.Option(help="A torch device. auto: the accelerator, if there is one.")] = "auto",
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object in place of the answer.")] = False,
+    ram: Annotated[str | None, _setting("ram", "SIZE")] = None,
+    disk: Annotated[str | None, _setting("disk", "FOLDER")] = None,
+    disk_size: Annotated[str | None, _setting("disk_size", "SIZE")] = None,
+    policy: Annotated[str | None, _setting("policy", "NAME")] = None,
+    chunk_tokens: Annotated[str | None, _setting("chunk_tokens", "N")] = None,
+    timeout: Annotated[str | None, _setting("timeout", "SECONDS")] = None,
+) -> None:
+    """Stream a model's greedy answer, reusing the KV of any earlier run that started the same way."""
+    from kvkeep.cli.texts import join_prompt
+
+    settings = {
+        "ram": ram,
+        "disk": disk,
+        "disk_size": disk_size,
+        "policy": policy,
+        "chunk_tokens": chunk_tokens,
+        "timeout": timeout,
+    }
+    load_settings(**settings)  # Mistakes show before the slow imports.
+    text = join_prompt(file or [], prompt)
+    with explaining_extras():
+        from kvkeep.cli.run import answer
+    answer(model, text, max_new_tokens=max_new_tokens, dtype=dtype, device=device, as_json=as_json, settings=settings)
+
+
+def main() -> None:
+    """A user's mistake is one line and exit status 2."""
+    log_to_stderr(logging.getLogger("kvkeep"))
+    try:
+        sys.exit(app(prog_name="kvkeep", standalone_mode=False))
+    except (MistakeError, SettingsError, ModuleNotFoundError) as error:
+        message = str(error)
+    except typer.TyperException as error:
+        message = f"{error.format_message()} See kvkeep --help."
+    print("kvkeep:", " ".join(message.split()), file=sys.stderr)
+    sys.exit(2)

@@ -1,0 +1,58 @@
+"""Load a model and its tokenizer for a command, and turn what can go wrong into one clear line."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub.errors import GatedRepoError, HfHubHTTPError
+
+from kvkeep.cli.console import MistakeError
+
+_DTYPES = {
+    "float32": torch.float32,
+    "fp32": torch.float32,
+    "bfloat16": torch.bfloat16,
+    "bf16": torch.bfloat16,
+    "float16": torch.float16,
+    "fp16": torch.float16,
+}
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "auto":
+        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    try:
+        torch.ones(1, device=name).cpu()
+    except (RuntimeError, AssertionError, ImportError):
+        raise MistakeError(f"--device: torch has no usable device {name!r} here. Example: cpu") from None
+    return torch.device(name)
+
+
+def choose_dtype(name: str, device: torch.device) -> torch.dtype | str:
+    if name == "auto":
+        return torch.float32 if device.type == "cpu" else "auto"  # Most CPUs are slow at 16 bits.
+    if name.lower() not in _DTYPES:
+        raise MistakeError(f"--dtype: {name!r} is not one of auto, float32, bfloat16, float16")
+    return _DTYPES[name.lower()]
+
+
+def load(kind: Any, name: str, **options: Any) -> Any:
+    """`kind.from_pretrained`. A model's own code is never run."""
+    if name.startswith(("/", ".", "~")):
+        name = str(Path(name).expanduser().absolute())
+        if not Path(name).is_dir():
+            raise MistakeError(f"there is no model folder {name}")
+    transformers.logging.disable_progress_bar()
+    try:
+        return kind.from_pretrained(name, trust_remote_code=False, **options)
+    except Exception as error:  # A missing or broken model surfaces as many types, from several libraries.
+        raise MistakeError(f"cannot load the model {name}: {_cause(error)}") from None
+
+
+def _cause(error: BaseException) -> str:
+    if isinstance(error.__cause__, GatedRepoError):
+        return "it is gated; request access on the Hugging Face Hub, then run `hf auth login`"
+    if isinstance(error.__cause__, HfHubHTTPError):
+        return "it is neither a folder nor a model that the Hugging Face Hub will serve"
+    return (str(error).strip() or type(error).__name__).splitlines()[0][:300]

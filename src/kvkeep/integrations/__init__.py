@@ -1,0 +1,1 @@
+"""Fronts that translate an engine's calls into store calls."""

@@ -1,0 +1,1 @@
+"""`kvkeep.attach`: the front for transformers' `generate`."""

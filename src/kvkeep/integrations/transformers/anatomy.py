@@ -1,0 +1,162 @@
+"""What a model keeps in its cache, read from the cache's own layers after a short prefill."""
+
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from math import prod
+from typing import Any, Literal
+
+import torch
+from pydantic import BaseModel, ConfigDict
+from transformers import cache_utils
+
+from kvkeep.core.layout import Group, Layout
+from kvkeep.core.retention import Full, State, Window
+from kvkeep.devices.torch import check_device
+from kvkeep.errors import UnsupportedError
+
+PAGE_TOKENS = 16
+
+_KNOWN_LAYERS = {
+    getattr(cache_utils, name, None)
+    for name in (
+        "DynamicLayer",
+        "DynamicSlidingWindowLayer",
+        "LinearAttentionLayer",
+        "LinearAttentionAndFullAttentionLayer",
+        "LinearAttentionAndSlidingWindowAttentionLayer",
+        "DummyLayer",
+    )
+}
+_KNOWN_TENSORS = {
+    "keys",
+    "values",
+    "conv_states",
+    "recurrent_states",
+    "cumulative_length_linear",
+    "_sliding_window_tensor",
+}
+
+
+class _Frozen(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class TensorKind(_Frozen):
+    """A cache tensor, less its batch dimension and, for keys and values, its tokens."""
+
+    shape: tuple[int, ...]
+    dtype_name: str
+    device: str
+
+    @cached_property
+    def dtype(self) -> torch.dtype:
+        dtype: torch.dtype = getattr(torch, self.dtype_name)
+        return dtype
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape) * self.dtype.itemsize
+
+
+class Attention(_Frozen):
+    """A layer with keys and values, shaped [batch, heads, tokens, width]. MLA keeps its latents the same way."""
+
+    layer: int
+    window: int | None
+    keys: TensorKind
+    values: TensorKind
+
+
+class Recurrence(_Frozen):
+    """One of a layer's states."""
+
+    layer: int
+    kind: Literal["conv", "recurrent"]
+    slot: int
+    tensor: TensorKind
+
+    def of(self, cache: Any) -> torch.Tensor:
+        state: torch.Tensor = getattr(cache.layers[self.layer], f"{self.kind}_states")[self.slot]
+        return state
+
+
+class Anatomy(_Frozen):
+    attention: tuple[Attention, ...]
+    states: tuple[Recurrence, ...]
+    primed: tuple[tuple[int, int], ...]
+    """The layers and slots that report a previous state once they have seen a token."""
+
+    @cached_property
+    def attention_groups(self) -> list[list[Attention]]:
+        """The attention layers by window. These are the layout's first groups; the states are its last."""
+        windows = dict.fromkeys(layer.window for layer in self.attention)
+        return [[layer for layer in self.attention if layer.window == window] for window in windows]
+
+    @cached_property
+    def layout(self) -> Layout:
+        groups = []
+        for layers in self.attention_groups:
+            retention = Full() if layers[0].window is None else Window(layers[0].window)
+            sizes = (kind.size * PAGE_TOKENS for layer in layers for kind in (layer.keys, layer.values))
+            groups.append(Group(retention, PAGE_TOKENS, tuple(sizes)))
+        if self.states:
+            groups.append(Group(State(), PAGE_TOKENS, tuple(state.tensor.size for state in self.states)))
+        return Layout(tuple(groups))
+
+
+def read_anatomy(cache: Any, tokens: int) -> Anatomy:
+    """Describe a cache that holds one sequence of `tokens` tokens, or name what is not understood."""
+    _refuse_unknown_tensors("the cache", cache, {"layers"})
+    attention: list[Attention] = []
+    states: list[Recurrence] = []
+    primed: list[tuple[int, int]] = []
+    for index, layer in enumerate(cache.layers):
+        where = f"cache layer {index} ({type(layer).__name__})"
+        if type(layer) not in _KNOWN_LAYERS:
+            raise UnsupportedError(f"{where} is of a kind that kvkeep does not know")
+        _refuse_unknown_tensors(where, layer, _KNOWN_TENSORS)
+        if getattr(layer, "keys", None) is not None:
+            attention.append(_read_attention(where, index, layer, tokens))
+        states += _read_states(where, index, layer)
+        primed += [(index, slot) for slot, flag in getattr(layer, "has_previous_state", {}).items() if flag]
+    if not attention and not states:
+        raise UnsupportedError("the model writes nothing to its cache")
+    return Anatomy(attention=tuple(attention), states=tuple(states), primed=tuple(primed))
+
+
+def _read_attention(where: str, index: int, layer: Any, tokens: int) -> Attention:
+    window = getattr(layer, "sliding_window", None)
+    held = tokens if window is None else min(tokens, window - 1)
+    kinds = []
+    for tensor in (layer.keys, layer.values):
+        if tensor is None or tensor.ndim != 4 or tensor.shape[2] != held:
+            raise UnsupportedError(f"{where} does not hold one key and one value for each token")
+        kinds.append(_kind(where, tensor, (tensor.shape[1], tensor.shape[3])))
+    return Attention(layer=index, window=window, keys=kinds[0], values=kinds[1])
+
+
+def _read_states(where: str, index: int, layer: Any) -> Iterator[Recurrence]:
+    kind: Literal["conv", "recurrent"]
+    for kind in ("conv", "recurrent"):
+        for slot, tensor in getattr(layer, f"{kind}_states", {}).items():
+            if tensor is not None:
+                yield Recurrence(layer=index, kind=kind, slot=slot, tensor=_kind(where, tensor, tensor.shape[1:]))
+
+
+def _kind(where: str, tensor: torch.Tensor, shape: tuple[int, ...]) -> TensorKind:
+    if type(tensor) is not torch.Tensor or tensor.shape[0] != 1 or not tensor.numel():
+        raise UnsupportedError(f"{where} holds a {type(tensor).__name__} of shape {tuple(tensor.shape)} for one row")
+    check_device(tensor.device)
+    return TensorKind(shape=tuple(shape), dtype_name=str(tensor.dtype).split(".")[1], device=str(tensor.device))
+
+
+def _refuse_unknown_tensors(where: str, holder: object, known: set[str]) -> None:
+    for name, value in vars(holder).items():
+        if name not in known and _holds_tensor(value):
+            raise UnsupportedError(f"{where} holds a tensor that kvkeep would not restore: {name}")
+
+
+def _holds_tensor(value: object) -> bool:
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    return any(map(_holds_tensor, value)) if isinstance(value, list | tuple) else isinstance(value, torch.Tensor)

@@ -1,0 +1,180 @@
+"""Put kvkeep between `generate` and the model, and take it out again.
+
+Three things are added to the model instance: a `generate` that opens and closes a call, a `_prefill` that runs it,
+and a forward hook that follows its reply. They are plain functions that find their attachment by the model, so a
+deep copy or a pickle of an attached model is simply not attached.
+"""
+
+import logging
+import threading
+import weakref
+from collections.abc import Callable
+from functools import partial
+from types import MethodType
+from typing import Any, Self
+
+import torch
+from transformers import GenerationMixin
+
+from kvkeep.core.layout import check_chunk_tokens
+from kvkeep.errors import SettingsError, UnsupportedError
+from kvkeep.integrations.transformers.anatomy import PAGE_TOKENS
+from kvkeep.integrations.transformers.call import Call, Report, repeats
+from kvkeep.integrations.transformers.examiner import Examiner
+from kvkeep.integrations.transformers.prompts import read_prompts
+from kvkeep.integrations.transformers.saver import Saver
+from kvkeep.store.stats import Stats
+from kvkeep.store.store import Store
+
+log = logging.getLogger("kvkeep")
+
+_attached: weakref.WeakKeyDictionary[torch.nn.Module, "Attachment"] = weakref.WeakKeyDictionary()
+
+
+def attach(model: torch.nn.Module, *, salt: str | bytes = "", **settings: Any) -> "Attachment":
+    """Make `model.generate`, and pipelines on the model, reuse and keep KV. The other keywords are the settings.
+
+    Calls with different salts share nothing; `generate(..., salt=...)` sets it for one call.
+    """
+    modules = model.modules() if isinstance(model, torch.nn.Module) else ()
+    # A wrapper, such as PEFT's or torch.compile's, hands `generate` on to the model inside it.
+    inner = next((module for module in modules if isinstance(module, GenerationMixin)), None)
+    if inner is None:
+        raise TypeError(f"attach needs a transformers model that can generate, not {type(model).__name__}")
+    if inner in _attached:
+        raise ValueError("this model is attached already; close that attachment first")
+    _check_salt(salt)
+    store = Store(**settings)
+    try:
+        check_chunk_tokens(store.settings.chunk_tokens or PAGE_TOKENS, PAGE_TOKENS)
+        return Attachment(inner, store, salt)
+    except BaseException:
+        store.close()
+        raise
+
+
+class Attachment:
+    """What `attach` returns. `last` reports on the latest call, from whichever thread."""
+
+    def __init__(self, model: Any, store: Store, salt: str | bytes) -> None:
+        self.last = Report()
+        self._model = weakref.ref(model)
+        self._store = store
+        self._salt = salt
+        self._examiner = Examiner(store.notes)
+        self._lingering: set[Saver] = set()
+        self._thread = threading.local()
+        self._said: set[str] = set()
+        try:
+            self._examiner.examine(model)  # Reading the weights and probing now spares the first call.
+        except UnsupportedError as error:
+            self._ran_uncached(0, str(error))
+        self._replaced = {name: vars(model).get(name) for name in ("generate", "_prefill")}
+        model.generate, model._prefill = MethodType(generate, model), MethodType(_prefill, model)
+        self._hook = model.register_forward_hook(_after_forward, with_kwargs=True)
+        _attached[model] = self
+
+    def flush(self) -> bool:
+        """Wait for pending saves. Returns False if a stalled tier kept one from ending by its deadline."""
+        return self._store.flush()
+
+    def stats(self) -> Stats:
+        return self._store.stats()
+
+    def close(self) -> None:
+        """Restore the model, flush, and free the store's threads and memory."""
+        model = self._model()
+        if model is not None and _attached.get(model) is self:
+            del _attached[model]
+            self._hook.remove()
+            for name, previous in self._replaced.items():
+                if getattr(vars(model).get(name), "__func__", None) in (generate, _prefill):
+                    delattr(model, name)
+                    if previous is not None:
+                        setattr(model, name, previous)
+        self._store.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _current(self) -> Call | None:
+        return getattr(self._thread, "call", None)
+
+    def _generate(self, original: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        salt = _check_salt(kwargs.pop("salt", self._salt))
+        call, outer, result = Call(Saver(self._store, self._lingering), salt, kwargs), self._current(), None
+        self._thread.call = call
+        try:
+            result = original(*args, **kwargs)
+            if not call.has_prefilled:
+                ids = args[0] if args else kwargs.get("inputs", kwargs.get("input_ids"))
+                reason = "assisted, paged and custom generation run prefills of their own"
+                self._ran_uncached(_count_tokens(ids, kwargs), reason)
+            return result
+        finally:
+            self._thread.call = outer
+            call.finish(result)
+
+    def _try_prefill(self, model: Any, ids: torch.Tensor, config: Any, arguments: dict[str, Any]) -> Any:
+        """The outputs of a cached prefill, or None if the model must run its own."""
+        call = self._current()
+        if call is None or call.has_prefilled:
+            return None
+        call.has_prefilled = True
+        try:
+            if call.has_own_cache:
+                raise UnsupportedError("the call brings a cache of its own")
+            if not self._store.is_open:
+                raise UnsupportedError("the process has forked since the model was attached")
+            examined = self._examiner.examine(model)
+            batch = read_prompts(ids, config, arguments)
+            return call.prefill(model, *examined, batch, config, arguments, partial(setattr, self, "last"))
+        except UnsupportedError as error:
+            self._ran_uncached(_count_tokens(ids, arguments) // repeats(config), str(error))
+            return None
+
+    def _ran_uncached(self, tokens: int, reason: str) -> None:
+        self.last = Report(tokens, reason=reason)
+        if reason not in self._said:
+            self._said.add(reason)
+            log.warning("Running without kvkeep: %s.", reason)
+
+
+def generate(model: Any, *args: Any, **kwargs: Any) -> Any:
+    """`generate` of transformers. While kvkeep is attached, it also takes `salt`."""
+    attachment, original = _attached.get(model), _original(model, "generate")
+    return original(*args, **kwargs) if attachment is None else attachment._generate(original, args, kwargs)
+
+
+def _prefill(
+    model: Any, input_ids: torch.Tensor, generation_config: Any, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any
+) -> Any:
+    attachment = _attached.get(model)
+    outputs = attachment and attachment._try_prefill(model, input_ids, generation_config, model_kwargs)
+    return outputs or _original(model, "_prefill")(input_ids, generation_config, model_kwargs, *args, **kwargs)
+
+
+def _after_forward(model: Any, args: object, kwargs: dict[str, Any], output: object) -> None:
+    if (attachment := _attached.get(model)) and (call := attachment._current()):
+        call.after_forward(kwargs)
+
+
+def _original(model: Any, name: str) -> Callable[..., Any]:
+    attachment = _attached.get(model)
+    return (attachment and attachment._replaced[name]) or MethodType(getattr(type(model), name), model)
+
+
+def _count_tokens(ids: object, arguments: dict[str, Any]) -> int:
+    if (mask := arguments.get("attention_mask")) is not None:
+        return int(mask.count_nonzero())
+    inputs = ids if arguments.get("inputs_embeds") is None else arguments["inputs_embeds"]
+    return inputs.shape[:2].numel() if isinstance(inputs, torch.Tensor) else 0
+
+
+def _check_salt(salt: object) -> str | bytes:
+    if not isinstance(salt, str | bytes):
+        raise SettingsError(f"salt: {salt!r} is not text or bytes. Example: 'tenant-7'")
+    return salt

@@ -1,0 +1,105 @@
+"""One call of `generate`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from kvkeep.core.keys import Keys
+from kvkeep.errors import UnsupportedError
+from kvkeep.integrations.transformers.identity import Identity
+from kvkeep.integrations.transformers.prefill import Prefill, Prompt
+from kvkeep.integrations.transformers.probe import Verdict
+from kvkeep.integrations.transformers.prompts import CACHE_NAMES, Prompts
+from kvkeep.integrations.transformers.reply import SPARE_TOKENS, Reply
+from kvkeep.integrations.transformers.saver import Saver
+
+
+@dataclass(frozen=True)
+class Report:
+    """What kvkeep did for a call. Counts are sums over its prompts, without padding and before beams repeat them."""
+
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    tier: str | None = None
+    """Where the cached tokens came from: "ram", "disk" or "ram+disk"."""
+    reason: str | None = None
+    """Why the call ran without kvkeep, if it did."""
+
+
+class Call:
+    def __init__(self, saver: Saver, salt: bytes | str, arguments: dict[str, Any]) -> None:
+        self.has_own_cache = any(arguments.get(name) is not None for name in CACHE_NAMES)
+        self.has_prefilled = False
+        self._saver = saver
+        self._salt = salt
+        self._reply: Reply | None = None
+
+    def prefill(
+        self,
+        model: Any,
+        identity: Identity,
+        verdict: Verdict,
+        batch: Prompts,
+        config: Any,
+        arguments: dict[str, Any],
+        report: Callable[[Report], None],
+    ) -> Any:
+        """Stand in for the model's own prefill. After an UnsupportedError, that can still run."""
+        assert verdict.anatomy is not None
+        if any(batch.pads) and verdict.padding_refusal:
+            raise UnsupportedError(verdict.padding_refusal)
+        limit = max(config.max_length - 1, batch.columns)
+        if identity.rope_limit is not None:
+            if batch.columns >= identity.rope_limit:
+                raise UnsupportedError(f"from {identity.rope_limit} tokens on, the model's RoPE depends on the length")
+            limit = min(limit, identity.rope_limit - 1)
+
+        distinct: dict[bytes, Prompt] = {}
+        for row, (tokens, pad) in enumerate(zip(batch.tokens(), batch.pads, strict=True)):
+            if (name := tokens.tobytes()) not in distinct:
+                layout, label = verdict.anatomy.layout, model.name_or_path or type(model).__name__
+                keys = Keys(
+                    layout, identity.namespace, tokens, salt=self._salt, adapter=batch.variant, model=str(label)
+                )
+                distinct[name] = Prompt(keys, pad, [])
+            distinct[name].rows.append(row)
+        prompts = list(distinct.values())
+
+        def total(count: Callable[[Prompt], int]) -> int:
+            return sum(count(prompt) * len(prompt.rows) for prompt in prompts) // repeats(config)
+
+        stop = min(batch.columns + SPARE_TOKENS, limit)
+        prefill = Prefill(
+            model, verdict.anatomy, arguments[batch.cache_name], self._saver, stop, config.prefill_chunk_size
+        )
+        prefill.look_up(prompts)
+        report(Report(total(lambda p: len(p.keys)), total(lambda p: p.hit)))
+        cache, outputs = prefill.run(batch, prompts)
+        tier = "+".join(sorted(prefill.tiers, reverse=True)) or None
+        report(Report(total(lambda p: len(p.keys)), total(lambda p: p.reused), tier))
+
+        arguments[batch.cache_name] = cache.stock
+        pad_token = config._pad_token_tensor
+        self._reply = Reply(cache, prompts, self._saver, limit, None if pad_token is None else int(pad_token))
+        return outputs
+
+    def after_forward(self, arguments: dict[str, Any]) -> None:
+        """Logits processors may run the model too, but on caches of their own."""
+        if self._reply is not None and any(arguments.get(name) is self._reply.cache.stock for name in CACHE_NAMES):
+            self._reply.step(arguments.get("input_ids"))
+
+    def finish(self, result: object) -> None:
+        """Save what was computed, also after an error or an interrupt, when `result` is None."""
+        try:
+            if self._reply is not None:
+                self._reply.finish(cache_is_returned=not isinstance(result, torch.Tensor | None))
+        finally:
+            self._reply = None
+            self._saver.finish()
+
+
+def repeats(config: Any) -> int:
+    """How many rows `generate` makes of each prompt."""
+    return int(max(config.num_beams or 1, config.num_return_sequences or 1))

@@ -1,0 +1,181 @@
+"""Try a model on a few tokens: known cache layers do not prove that it can resume from them."""
+
+import inspect
+from typing import Any
+
+import torch
+from pydantic import BaseModel
+from transformers import DynamicCache
+
+from kvkeep.errors import UnsupportedError
+from kvkeep.integrations.transformers.anatomy import PAGE_TOKENS, Anatomy, read_anatomy
+from kvkeep.integrations.transformers.cache import KeptCache
+from kvkeep.integrations.transformers.prompts import CACHE_NAMES, Prompts
+
+VERSION = 1
+"""Raise it when the probe gets stricter, so that remembered verdicts lapse."""
+
+_TAIL = 4
+"""So short that a recurrent state which restarted at the split is still far off at the end."""
+_TOKENS = PAGE_TOKENS + _TAIL
+_PAD = 3
+_TRIES = 3
+"""Rounding can send a token to another expert, and that looks like a fault. A real fault shows on every try."""
+_TOLERANCE = {torch.bfloat16: 0.08, torch.float16: 0.02, torch.float32: 0.002}
+
+_Readings = dict[str, torch.Tensor]
+
+
+class Verdict(BaseModel):
+    """Either an anatomy or a refusal. A model that is cached may still be refused for padded batches."""
+
+    anatomy: Anatomy | None = None
+    refusal: str = ""
+    padding_refusal: str = ""
+
+
+def probe(model: Any) -> Verdict:
+    """It leaves the random number generators as they were."""
+    device = model.device
+    accelerators = {} if device.type == "cpu" else {"devices": [device], "device_type": device.type}
+    with torch.no_grad(), torch.random.fork_rng(**{"devices": [], **accelerators}):
+        try:
+            _check_declarations(model)
+            verdicts = []
+            for seed in range(_TRIES):
+                verdicts.append(_Trial(model, seed).verdict())
+                if verdicts[-1].anatomy and not verdicts[-1].padding_refusal:
+                    break
+            return next((verdict for verdict in reversed(verdicts) if verdict.anatomy), verdicts[0])
+        except UnsupportedError as error:
+            return Verdict(refusal=str(error))
+
+
+def _check_declarations(model: Any) -> None:
+    config = model.config.get_text_config(decoder=True)
+    if model.config.is_encoder_decoder:
+        raise UnsupportedError("it is an encoder-decoder model, whose encoder is not causal")
+    if getattr(config, "use_bidirectional_attention", None) in (True, "all") or not getattr(config, "is_causal", True):
+        raise UnsupportedError("its attention is not causal, so a prefix's KV depends on what follows it")
+    if not model._supports_default_dynamic_cache():
+        raise UnsupportedError(f"{type(model).__name__} has a cache of its own kind")
+
+
+class _Trial:
+    def __init__(self, model: Any, seed: int) -> None:
+        self._model = model
+        self._config = model.config.get_text_config(decoder=True)
+        self._accepted = inspect.signature(type(model).forward).parameters
+        vocabulary = self._config.vocab_size  # Special tokens lie at its ends.
+        generator = torch.Generator("cpu").manual_seed(seed)
+        self._ids = torch.randint(
+            vocabulary // 4, vocabulary // 2, (2, _PAD + _TOKENS), generator=generator, device="cpu"
+        )
+
+        random_state = _random_state(model.device)
+        self._whole = self._blank()
+        logits = self._prompts(self._ids[:1, _PAD:]).run(model, self._whole, 0, _TOKENS).logits
+        if not torch.equal(random_state, _random_state(model.device)):
+            raise UnsupportedError("it draws random numbers as it runs; if that is dropout, call model.eval()")
+        self._anatomy = read_anatomy(self._whole, _TOKENS)
+        self._expected = self._read(self._whole, logits)
+        dtypes = {tensor.dtype for tensor in (*self._expected.values(), *model.parameters())}
+        self._tolerance = max(_TOLERANCE.get(dtype, 0.002) for dtype in dtypes)
+
+    def verdict(self) -> Verdict:
+        prompts = self._prompts(self._ids[:1, _PAD:])
+        head = self._prefilled(prompts, PAGE_TOKENS)
+        # This run also overwrites any state that the model keeps outside its cache.
+        if problem := self._check_causal():
+            return Verdict(refusal=f"its attention is not causal: later tokens change {problem}")
+        resumed = KeptCache(self._anatomy, self._blank(), 1, PAGE_TOKENS, _TOKENS)
+        resumed.take_row([0], head, 0)
+        resumed.resume(PAGE_TOKENS)
+        if problem := self._check_ending(prompts, resumed):
+            return Verdict(refusal=f"a resumed prefill differs from a whole one in {problem}")
+        return Verdict(anatomy=self._anatomy, padding_refusal=self._check_padding())
+
+    def _check_causal(self) -> str:
+        """Two texts share their first token. The shapes are the same, so even the rounding should hardly differ."""
+        windows = [layer.window for layer in self._anatomy.attention if layer.window]
+        tokens = min([_TAIL, *(window - 1 for window in windows)])
+        firsts = []
+        for rest in self._ids[:, 1:tokens]:
+            cache = self._blank()
+            self._prompts(torch.cat([self._ids[0, :1], rest])[None]).run(self._model, cache, 0, tokens)
+            firsts.append(self._read_attention(cache, slice(1)))
+        return _difference(firsts[0], firsts[1], self._tolerance / 8)
+
+    def _check_padding(self) -> str:
+        prompts = self._prompts(self._ids, _PAD)
+        if "attention_mask" not in self._accepted:
+            return "the model takes no attention mask"
+        try:
+            problem = self._check_ending(prompts, self._prefilled(prompts, _PAD + PAGE_TOKENS))
+        except (UnsupportedError, IndexError, ValueError, TypeError) as error:
+            return f"a padded batch cannot be resumed ({error})"
+        return problem and f"padding changes this model's results, in {problem}"
+
+    def _check_ending(self, prompts: Prompts, cache: KeptCache) -> str:
+        logits = self._run(prompts, cache, prompts.columns).logits
+        cache.let_go()
+        return _difference(self._expected, self._read(cache.stock, logits), self._tolerance)
+
+    def _prefilled(self, prompts: Prompts, stop: int) -> KeptCache:
+        cache = KeptCache(self._anatomy, self._blank(), len(prompts.pads), 0, prompts.columns)
+        self._run(prompts, cache, stop)
+        return cache
+
+    def _run(self, prompts: Prompts, cache: KeptCache, stop: int) -> Any:
+        outputs = prompts.run(self._model, cache.stock, cache.length, stop)
+        if not cache.advance(stop):
+            raise UnsupportedError("it changes its cache in other ways than by appending tokens")
+        return outputs
+
+    def _read(self, cache: Any, logits: torch.Tensor) -> _Readings:
+        """The first row's results for the last tokens."""
+        states = {f"the {s.kind} state {s.slot} of layer {s.layer}": s.of(cache)[0] for s in self._anatomy.states}
+        return {**states, **self._read_attention(cache, slice(-_TAIL, None)), "the logits": logits[0, -1]}
+
+    def _read_attention(self, cache: Any, tokens: slice) -> _Readings:
+        return {
+            f"the {name} of layer {layer.layer}": getattr(cache.layers[layer.layer], name)[0, :, tokens]
+            for layer in self._anatomy.attention
+            for name in ("keys", "values")
+        }
+
+    def _blank(self) -> DynamicCache:
+        return DynamicCache(config=self._config)
+
+    def _prompts(self, ids: torch.Tensor, pad: int = 0) -> Prompts:
+        """The arguments that `generate` would pass, with the first row padded."""
+        cache_name = next((name for name in CACHE_NAMES if name in self._accepted), None)
+        if cache_name is None:
+            raise UnsupportedError("its forward method takes no cache")
+        pads = [pad] + [0] * (len(ids) - 1)
+        positions = (torch.arange(ids.shape[1]) - torch.tensor(pads)[:, None]).to(self._model.device)
+        offered = {
+            "attention_mask": (positions >= 0).long() if pad else None,
+            "position_ids": positions.clamp(min=0),
+            "logits_to_keep": 1,
+        }
+        arguments = {name: value for name, value in offered.items() if name in self._accepted}
+        return Prompts(ids.to(self._model.device), pads, {**arguments, "use_cache": True}, cache_name)
+
+
+def _difference(expected: _Readings, actual: _Readings, tolerance: float) -> str:
+    """The first reading that is off by more than `tolerance`, relative to its size."""
+    for name, wanted in expected.items():
+        finite = wanted.isfinite()  # Some models forbid tokens with infinite logits.
+        size, error = wanted[finite].float().norm(), (wanted.float() - actual[name].float())[finite].norm()
+        underflow = torch.finfo(torch.float16).tiny / 256 * wanted.numel() ** 0.5 * (wanted.dtype == torch.float16)
+        if wanted.isnan().any() or not error <= tolerance * size + underflow:
+            return f"{name} (by {error / size:.1%})"
+    return ""
+
+
+def _random_state(device: torch.device) -> torch.Tensor:
+    states = [torch.get_rng_state()]
+    if device.type != "cpu":
+        states.append(torch.get_device_module(device).get_rng_state(device))
+    return torch.cat(states)

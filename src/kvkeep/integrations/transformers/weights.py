@@ -1,0 +1,74 @@
+"""Digests of tensors' contents that stay current without reading all of them on every call."""
+
+from collections.abc import Sequence
+from itertools import groupby
+
+import torch
+import xxhash
+
+_WHOLE = 4096
+"""Tensors of up to this many elements are compared in full."""
+_MAX_SAMPLES = 1 << 18
+_SLICE_BYTES = 32 << 20
+_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class WeightDigests:
+    """Reads a tensor in full when it is new, or when its storage, version or sample has changed.
+
+    A write through `.data` leaves no version mark, so each call samples one element of every row and every column.
+    It holds no tensor, so it keeps no model alive.
+    """
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[object, ...], bytes] = {}
+        self._positions: dict[tuple[torch.Size, torch.device], torch.Tensor] = {}
+
+    def digests(self, tensors: Sequence[torch.Tensor]) -> list[bytes]:
+        distinct = {id(tensor): tensor for tensor in tensors}
+        known: dict[tuple[object, ...], bytes] = {}
+        found = {}
+        for _, members in groupby(distinct.values(), lambda tensor: tensor.device):
+            alike = list(members)
+            for tensor, sample in zip(alike, self._samples(alike), strict=True):
+                version = None if tensor.is_inference() else tensor._version
+                sign = (id(tensor), tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), version, sample)
+                known[sign] = found[id(tensor)] = self._known.get(sign) or _read_all(tensor)
+        self._known = known
+        return [found[id(tensor)] for tensor in tensors]
+
+    def _samples(self, tensors: Sequence[torch.Tensor]) -> list[int]:
+        """One transfer brings all the samples of a device to the host."""
+        picked = [self._pick(_as_words(tensor)).view(torch.uint8) for tensor in tensors]
+        joined, start, samples = torch.cat(picked).cpu().numpy().data, 0, []
+        for part in picked:
+            samples.append(xxhash.xxh3_64_intdigest(joined[start : start + len(part)]))
+            start += len(part)
+        return samples
+
+    def _pick(self, words: torch.Tensor) -> torch.Tensor:
+        if words.numel() <= _WHOLE:
+            return words.contiguous().view(-1)
+        if (words.shape, words.device) not in self._positions:
+            width = words.shape[-1]
+            height = words.numel() // width
+            count = min(max(height, width), _MAX_SAMPLES)
+            steps = torch.arange(count, device="cpu")
+            positions = steps * height // count * width + steps % width
+            self._positions[words.shape, words.device] = positions.to(words.device)
+        return words.take(self._positions[words.shape, words.device])
+
+
+def _as_words(tensor: torch.Tensor) -> torch.Tensor:
+    plain = tensor.detach()
+    plain = torch.view_as_real(plain) if plain.is_complex() else plain
+    return plain.view(_WORDS[plain.element_size()])
+
+
+def _read_all(tensor: torch.Tensor) -> bytes:
+    state = xxhash.xxh3_128(f"{tensor.dtype} {tuple(tensor.shape)}".encode())
+    if tensor.numel():
+        words = torch.atleast_1d(_as_words(tensor))
+        for part in words.split(max(_SLICE_BYTES * len(words) // words.nbytes, 1)):
+            state.update(part.contiguous().cpu().numpy().data)
+    return state.digest()
