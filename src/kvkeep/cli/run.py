@@ -1,6 +1,7 @@
 """`kvkeep run`: answer one prompt."""
 
 import json
+import os
 import sys
 import time
 from typing import Any
@@ -40,6 +41,9 @@ def answer(
     name: str, text: str, *, max_new_tokens: int, dtype: str, device: str, as_json: bool, settings: dict[str, Any]
 ) -> None:
     place = choose_device(device)
+    if place.type == "cpu":
+        # Otherwise a resumed prefill copies all of its KV for each query head, which takes longer than the rest of it.
+        os.environ.setdefault("TRANSFORMERS_SDPA_FORCE_GQA", "1")
     precision = choose_dtype(dtype, place)
     config = load(AutoConfig, name).get_text_config(decoder=True)
     tokenizer = load(AutoTokenizer, name)

@@ -1,6 +1,7 @@
 """Large host buffers: on huge pages, committed as they are used, and pinned in pieces for DMA."""
 
 import contextlib
+import ctypes
 import logging
 import mmap
 import resource
@@ -21,7 +22,10 @@ HUGE_PAGE = 2 << 20
 PIECE = 32 << 20
 """Memory is faulted in and pinned this much at a time."""
 
-_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if hasattr(mmap, "MADV_HUGEPAGE") else 0)
+_NORESERVE = 0x4000
+_POPULATE_WRITE = 23
+"""Linux's MAP_NORESERVE and MADV_POPULATE_WRITE, which the mmap module lacks."""
+_libc = ctypes.CDLL(None)
 
 
 class Pinner(Protocol):
@@ -46,6 +50,11 @@ def allocate(size: int) -> Bytes:
         with contextlib.suppress(AttributeError, OSError):  # Not every kernel has huge pages.
             mapping.madvise(mmap.MADV_HUGEPAGE, start, size - size % HUGE_PAGE)
     return whole[start : start + size]
+
+
+def fault_in(memory: Bytes) -> None:
+    """Commit page-aligned memory without changing it or holding the GIL. Before Linux 5.14 this does nothing."""
+    _libc.madvise(ctypes.c_void_p(memory.ctypes.data), ctypes.c_size_t(len(memory)), _POPULATE_WRITE)
 
 
 class Pinning:
@@ -93,27 +102,21 @@ class HostMemory:
         self._bytes = allocate(aligned(size))
         self._pinning = pinning
         self._lock = threading.Lock()
-        self._touched = self._offered = 0
+        self._reserved = self._offered = 0
         self._pins: list[tuple[Pinner, int, int]] = []
 
     def view(self, offset: int, size: int, pinner: Pinner | None) -> Bytes:
         """A range to copy to or from. Whether it is pinned is settled first, since that must not change in mid-DMA."""
-        end = offset + size
-        if end > self._touched or (pinner is not None and end > self._offered):
-            with self._lock:
-                self._touched = max(self._touched, end)
-                self._pin(end, pinner)
-        return self._bytes[offset:end]
+        if pinner is not None and offset + size > self._offered:
+            self._pin(offset + size, pinner)
+        return self._bytes[offset : offset + size]
 
     def reserve(self, end: int, pinner: Pinner | None) -> None:
         """Fault in and pin the memory up to `end`, so that the next copies need not."""
-        end = min(end, len(self._bytes))
-        while self._touched < end:
-            with self._lock:  # Nothing past `_touched` has been handed out, so it is safe to write.
-                stop = max(min(self._touched + HUGE_PAGE, end), self._touched)
-                self._bytes[aligned(self._touched) : stop : ALIGN] = 0
-                self._touched = stop
-                self._pin(stop, pinner)
+        fault_in(self._bytes[self._reserved : end])
+        self._reserved = max(self._reserved, end - end % ALIGN)
+        if pinner is not None:
+            self._pin(end, pinner)
 
     def close(self) -> None:
         """Unpin. The memory goes back to the system with the last view of it."""
@@ -123,9 +126,10 @@ class HostMemory:
             self._pins.clear()
             self._bytes = np.empty(0, np.uint8)
 
-    def _pin(self, end: int, pinner: Pinner | None) -> None:
-        end = min(aligned(end, PIECE), len(self._bytes))
-        if pinner is not None and end > self._offered:
-            done = self._pinning.pin(pinner, self._bytes.ctypes.data + self._offered, end - self._offered)
-            self._pins += [(pinner, address, size) for address, size in done]
-            self._offered = end
+    def _pin(self, end: int, pinner: Pinner) -> None:
+        with self._lock:
+            end = min(aligned(end, PIECE), len(self._bytes))
+            if end > self._offered:
+                done = self._pinning.pin(pinner, self._bytes.ctypes.data + self._offered, end - self._offered)
+                self._pins += [(pinner, address, size) for address, size in done]
+                self._offered = end

@@ -18,6 +18,7 @@ from transformers import GenerationMixin
 
 from kvkeep.core.layout import check_chunk_tokens
 from kvkeep.errors import SettingsError, UnsupportedError
+from kvkeep.host.reserve import Reserve
 from kvkeep.integrations.transformers.anatomy import PAGE_TOKENS
 from kvkeep.integrations.transformers.call import Call, Report, repeats
 from kvkeep.integrations.transformers.examiner import Examiner
@@ -27,6 +28,9 @@ from kvkeep.store.stats import Stats
 from kvkeep.store.store import Store
 
 log = logging.getLogger("kvkeep")
+
+_RESERVE_BYTES = 192 << 20
+"""Memory kept ready for the caches of a model on the CPU. While a call runs, it stands in for the model's own."""
 
 _attached: weakref.WeakKeyDictionary[torch.nn.Module, "Attachment"] = weakref.WeakKeyDictionary()
 
@@ -65,6 +69,8 @@ class Attachment:
         self._lingering: set[Saver] = set()
         self._thread = threading.local()
         self._said: set[str] = set()
+        self._reserve = Reserve(_RESERVE_BYTES)
+        self._reserve.warm(_warm_bytes(model))
         try:
             self._examiner.examine(model)  # Reading the weights and probing now spares the first call.
         except UnsupportedError as error:
@@ -92,6 +98,7 @@ class Attachment:
                     delattr(model, name)
                     if previous is not None:
                         setattr(model, name, previous)
+        self._reserve.close()
         self._store.close()
 
     def __enter__(self) -> Self:
@@ -105,7 +112,8 @@ class Attachment:
 
     def _generate(self, original: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         salt = _check_salt(kwargs.pop("salt", self._salt))
-        call, outer, result = Call(Saver(self._store, self._lingering), salt, kwargs), self._current(), None
+        call = Call(Saver(self._store, self._lingering), self._reserve.take, salt, kwargs)
+        outer, result = self._current(), None
         self._thread.call = call
         try:
             result = original(*args, **kwargs)
@@ -165,6 +173,11 @@ def _after_forward(model: Any, args: object, kwargs: dict[str, Any], output: obj
 def _original(model: Any, name: str) -> Callable[..., Any]:
     attachment = _attached.get(model)
     return (attachment and attachment._replaced[name]) or MethodType(getattr(type(model), name), model)
+
+
+def _warm_bytes(model: Any) -> int:
+    """A small model has small caches, so it gets no more than the size of its weights."""
+    return min(sum(weight.nbytes for weight in model.parameters() if weight.is_cpu), _RESERVE_BYTES)
 
 
 def _count_tokens(ids: object, arguments: dict[str, Any]) -> int:

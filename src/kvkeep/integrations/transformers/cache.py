@@ -8,8 +8,9 @@ import torch
 
 from kvkeep.core.placement import Span
 from kvkeep.devices.torch import TorchDevice
+from kvkeep.host.memory import allocate
 from kvkeep.integrations.transformers.anatomy import PAGE_TOKENS, Anatomy
-from kvkeep.integrations.transformers.tape import Tape
+from kvkeep.integrations.transformers.tape import Memory, Tape
 
 
 class Mark(NamedTuple):
@@ -26,14 +27,23 @@ class KeptCache:
     `stop`. If anything uses it in a way that is not expected, it lets go, and `stock` carries on by itself.
     """
 
-    def __init__(self, anatomy: Anatomy, blank: Any, rows: int, resume_at: int, stop: int) -> None:
+    def __init__(
+        self, anatomy: Anatomy, blank: Any, rows: int, resume_at: int, stop: int, memory: Memory = allocate
+    ) -> None:
         self.anatomy = anatomy
         self.stock = copy.deepcopy(blank)
         self.length = 0
         self.on_reorder: Callable[[torch.Tensor], None] | None = None
         self._rows = rows
         self.tapes = [
-            Tape(layers, self.stock, rows, group.needed(resume_at)[0].start * PAGE_TOKENS if resume_at else 0, stop)
+            Tape(
+                layers,
+                self.stock,
+                rows,
+                group.needed(resume_at)[0].start * PAGE_TOKENS if resume_at else 0,
+                stop,
+                memory,
+            )
             for layers, group in zip(anatomy.attention_groups, anatomy.layout.groups, strict=False)
         ]
         self._homes = {layer.layer: (tape, at) for tape in self.tapes for at, layer in enumerate(tape.layers)}

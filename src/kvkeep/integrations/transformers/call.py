@@ -2,18 +2,21 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 
 from kvkeep.core.keys import Keys
 from kvkeep.errors import UnsupportedError
+from kvkeep.integrations.transformers.cache import KeptCache
 from kvkeep.integrations.transformers.identity import Identity
 from kvkeep.integrations.transformers.prefill import Prefill, Prompt
 from kvkeep.integrations.transformers.probe import Verdict
 from kvkeep.integrations.transformers.prompts import CACHE_NAMES, Prompts
 from kvkeep.integrations.transformers.reply import SPARE_TOKENS, Reply
 from kvkeep.integrations.transformers.saver import Saver
+from kvkeep.integrations.transformers.tape import Memory
 
 
 @dataclass(frozen=True)
@@ -29,10 +32,11 @@ class Report:
 
 
 class Call:
-    def __init__(self, saver: Saver, salt: bytes | str, arguments: dict[str, Any]) -> None:
+    def __init__(self, saver: Saver, memory: Memory, salt: bytes | str, arguments: dict[str, Any]) -> None:
         self.has_own_cache = any(arguments.get(name) is not None for name in CACHE_NAMES)
         self.has_prefilled = False
         self._saver = saver
+        self._memory = memory
         self._salt = salt
         self._reply: Reply | None = None
 
@@ -71,9 +75,8 @@ class Call:
             return sum(count(prompt) * len(prompt.rows) for prompt in prompts) // repeats(config)
 
         stop = min(batch.columns + SPARE_TOKENS, limit)
-        prefill = Prefill(
-            model, verdict.anatomy, arguments[batch.cache_name], self._saver, stop, config.prefill_chunk_size
-        )
+        new_cache = partial(KeptCache, verdict.anatomy, arguments[batch.cache_name], memory=self._memory)
+        prefill = Prefill(model, verdict.anatomy, new_cache, self._saver, stop, config.prefill_chunk_size)
         prefill.look_up(prompts)
         report(Report(total(lambda p: len(p.keys)), total(lambda p: p.hit)))
         cache, outputs = prefill.run(batch, prompts)

@@ -1,7 +1,7 @@
 """The prefill of one call: load what the store has, compute the rest, and mark where it can be resumed."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,12 +41,23 @@ class Prompt:
 
 
 class Prefill:
-    """`stop` is the column up to which the cache needs room at first, and `step` the caller's own chunk size."""
+    """`new_cache` takes the rows, `resume_at` and `stop` of a KeptCache.
 
-    def __init__(self, model: Any, anatomy: Anatomy, blank: Any, saver: Saver, stop: int, step: int | None) -> None:
+    `stop` is the column up to which the batch needs room at first, and `step` the caller's own chunk size.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        anatomy: Anatomy,
+        new_cache: Callable[[int, int, int], KeptCache],
+        saver: Saver,
+        stop: int,
+        step: int | None,
+    ) -> None:
         self._model = model
         self._anatomy = anatomy
-        self._blank = blank
+        self._new_cache = new_cache
         self._saver = saver
         self._store = saver.store
         self._stop = stop
@@ -67,9 +78,9 @@ class Prefill:
             cache = self._resume(prompts[0], self._stop)
             return cache, self._compute(batch, cache, prompts)
         if self._cheaper_together(batch, prompts):
-            cache = KeptCache(self._anatomy, self._blank, len(batch.pads), 0, self._stop)
+            cache = self._new_cache(len(batch.pads), 0, self._stop)
             return cache, self._compute(batch, cache, prompts)
-        cache = KeptCache(self._anatomy, self._blank, len(batch.pads), batch.columns, self._stop)
+        cache = self._new_cache(len(batch.pads), batch.columns, self._stop)
         logits = {}
         for prompt in prompts:
             outputs = self._run_alone(batch, prompt, cache)
@@ -104,7 +115,7 @@ class Prefill:
 
     def _resume(self, prompt: Prompt, stop: int) -> KeptCache:
         if prompt.hit and self._store.is_open:
-            cache = KeptCache(self._anatomy, self._blank, 1, prompt.hit, stop)
+            cache = self._new_cache(1, prompt.hit, stop)
             device, spans = cache.targets(prompt.hit)
             load = self._store.load(prompt.keys, spans, fence=device.fence(), lease=Lease(), timeout=self._timeout)
             if self._store.wait(load):  # Otherwise a copy may still be writing, and this cache is abandoned.
@@ -116,7 +127,7 @@ class Prefill:
                     prompt.mark = cache.mark(0, prompt.reused)  # Saving it again promotes it to RAM.
                 return cache
             cache.let_go()
-        return KeptCache(self._anatomy, self._blank, 1, 0, stop)
+        return self._new_cache(1, 0, stop)
 
     def _marks(self, prompt: Prompt) -> list[int]:
         """The lengths at which a prompt's recurrent states are captured. The last is where a repeat would resume."""

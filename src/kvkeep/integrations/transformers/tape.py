@@ -8,31 +8,36 @@ A token's bytes do not change once written, so a save can read them while the mo
                           valid in every row        spare room
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 from typing import Any
 
 import torch
 
 from kvkeep.core.extents import aligned
-from kvkeep.host.memory import allocate
+from kvkeep.host.memory import Bytes
 from kvkeep.integrations.transformers.anatomy import PAGE_TOKENS, Attention, TensorKind
 
 _SLAB_BYTES = 64 << 20
 """Layers share allocations of about this size: one copy moves all of a slab, and growing holds only one twice."""
 
+Memory = Callable[[int], Bytes]
+"""Where tapes on the CPU get their bytes."""
 _Pair = tuple[torch.Tensor, torch.Tensor]
 
 
 class Tape:
     """The cache's own layers show the tape's contents as views, so to the model they are ordinary layers."""
 
-    def __init__(self, layers: Sequence[Attention], cache: Any, rows: int, start: int, stop: int) -> None:
+    def __init__(
+        self, layers: Sequence[Attention], cache: Any, rows: int, start: int, stop: int, memory: Memory
+    ) -> None:
         self.layers = layers
         self.window = layers[0].window
         self.start = self.floor = start
         self.stop = stop
         self._rows = rows
+        self._memory = memory
         self._stock = [cache.layers[layer.layer] for layer in layers]
         self._pairs = list(self._allocate(stop - start))
         self._shown: list[torch.Tensor | None] = [None] * len(layers)
@@ -142,10 +147,11 @@ class Tape:
                 sizes = [aligned(size(kind), 256) for kind in kinds]
                 buffers = [
                     part[: size(kind)].view(kind.dtype).view(self._rows, kind.shape[0], columns, kind.shape[1])
-                    for kind, part in zip(kinds, _slab(sum(sizes), device).split(sizes), strict=True)
+                    for kind, part in zip(kinds, self._slab(sum(sizes), device).split(sizes), strict=True)
                 ]
                 yield from zip(buffers[::2], buffers[1::2], strict=True)
 
-
-def _slab(size: int, device: str) -> torch.Tensor:
-    return torch.from_numpy(allocate(size)) if device == "cpu" else torch.empty(size, dtype=torch.uint8, device=device)
+    def _slab(self, size: int, device: str) -> torch.Tensor:
+        if device == "cpu":
+            return torch.from_numpy(self._memory(size))
+        return torch.empty(size, dtype=torch.uint8, device=device)

@@ -1,7 +1,7 @@
 """Digests of tensors' contents that stay current without reading all of them on every call."""
 
 from collections.abc import Sequence
-from itertools import groupby
+from itertools import accumulate, groupby
 
 import torch
 import xxhash
@@ -41,9 +41,9 @@ class WeightDigests:
         """One transfer brings all the samples of a device to the host."""
         picked = [self._pick(_as_words(tensor)).view(torch.uint8) for tensor in tensors]
         joined, start, samples = torch.cat(picked).cpu().numpy().data, 0, []
-        for part in picked:
-            samples.append(xxhash.xxh3_64_intdigest(joined[start : start + len(part)]))
-            start += len(part)
+        for stop in accumulate(part.numel() for part in picked):
+            samples.append(xxhash.xxh3_64_intdigest(joined[start:stop]))
+            start = stop
         return samples
 
     def _pick(self, words: torch.Tensor) -> torch.Tensor:
