@@ -26,6 +26,13 @@ def _size(value: object) -> int | None:
     return None if _is_word(value, "auto") else parse_size(value)
 
 
+def _cap(value: object) -> int | None:
+    size = _size(value)
+    if size is not None and size < MIN_DISK_SIZE:
+        raise ValueError(f"{value!r} is too small: it must be at least 1 MiB, and disk=off turns the tier off")
+    return size
+
+
 def _count(value: object) -> object:
     return None if _is_word(value, "auto") else value
 
@@ -51,9 +58,8 @@ class Settings(BaseSettings):
     disk: Annotated[Path | Literal["off"] | None, BeforeValidator(_folder)] = Field(
         None, description="Folder of the disk tier; off for none. Default: your cache folder.", examples=["~/kv"]
     )
-    disk_size: Annotated[int | None, BeforeValidator(_size)] = Field(
+    disk_size: Annotated[int | None, BeforeValidator(_cap)] = Field(
         None,
-        ge=MIN_DISK_SIZE,
         description="Cap on that folder. auto: the cap it has, else a tenth of the free space.",
         examples=["20GiB"],
     )

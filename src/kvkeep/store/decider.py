@@ -12,13 +12,13 @@ from typing import Any
 
 import numpy as np
 
+from kvkeep.core.deadlines import allowance
 from kvkeep.core.hits import Present, absent, hit_limit, longest_hit
 from kvkeep.core.keys import Key, Keys
 from kvkeep.core.lease import Lease
 from kvkeep.core.placement import Span, place
 from kvkeep.eviction.policy import Policy
 from kvkeep.store.jobs import (
-    MIN_RATE,
     Chunk,
     Ended,
     Filled,
@@ -133,7 +133,7 @@ class Decider:
         for entry in entries:
             self._ram.lease(entry)
         self._ram.touch(entries)
-        seconds = (self._timeout if seconds is None else seconds) + size / MIN_RATE
+        seconds = allowance(self._timeout if seconds is None else seconds, size)
         ticket = Load(next(self._ids), seconds, present=absent(keys.layout, len(keys)))
         self._loads[ticket.id] = _Loading(ticket, lease, spans, entries)
         self.outbox.append(LoadJob(ticket.id, seconds, tuple(from_ram), tuple(from_tiers), tuple(used)))
@@ -166,7 +166,7 @@ class Decider:
         self._saves[state.ticket.id] = state
         queued = sum(other.ticket.size for other in self._saves.values())
         resident = sum(keep.extent.size for keep in keeps if keep.extent and not keep.placement)
-        state.ticket.seconds = SAVE_PATIENCE * self._timeout + (queued + resident) / MIN_RATE
+        state.ticket.seconds = allowance(SAVE_PATIENCE * self._timeout, queued + resident)
         self.outbox.append(SaveJob(state.ticket.id, state.ticket.seconds, tuple(keeps), keys.model))
         return state.ticket
 

@@ -17,9 +17,6 @@ from kvkeep.store.stats import Stats
 
 JobId = NewType("JobId", int)
 
-MIN_RATE = 100e6
-"""Bytes a second. A deadline is `timeout` plus the time that the job's bytes take at this rate."""
-
 
 class Extent(NamedTuple):
     """Where a chunk lies in the RAM tier. It is the same on every rank."""

@@ -48,7 +48,7 @@ class LoadRun(CopyRun):
 
     def _locate_in(self, watched: WatchedTier, wanted: list[TierRead]) -> None:
         for read in [*wanted]:
-            with watched.reads.watch(self._rank.allowance()):
+            with watched.reads.watch():
                 found = watched.tier.find(self._rank.part(read.span.group), read.keys)
             del wanted[0]
             located = {page: found.get(key) for page, key in zip(read.span.run, read.keys, strict=True)}
@@ -62,7 +62,7 @@ class LoadRun(CopyRun):
     def _from_tier(self, watched: WatchedTier, ref: Ref, first: int, read: TierRead) -> None:
         group = read.span.group
         with self._rank.read_staging.borrow(ref.size, self._pinner, self.deadline) as buffer:
-            with watched.reads.watch(self._rank.allowance(ref.size)):
+            with watched.reads.watch(ref.size):
                 header, chunk = watched.tier.read(ref, buffer)
             placement = place(range(first, first + len(header.keys)), read.span)
             # The pointer that led here is only a hint. The verified header decides.
@@ -88,6 +88,6 @@ class LoadRun(CopyRun):
     def _refresh(self, tiers: Sequence[WatchedTier]) -> None:
         """A hit in any tier is a use in all of them."""
         for watched in tiers:
-            with self._surviving(), watched.writes.watch(self._rank.allowance()):
+            with self._surviving(), watched.writes.watch():
                 watched.tier.refresh([self._header(chunk) for chunk in self._job.used])
         self._rank.lane.leave()

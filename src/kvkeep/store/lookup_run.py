@@ -32,7 +32,7 @@ class LookupRun(Run):
 
     def _ask(self, watched: WatchedTier) -> None:
         for chunk, present in zip(self._job.chunks, self._present, strict=True):
-            with watched.reads.watch(self._rank.allowance()):
+            with watched.reads.watch():
                 found = watched.tier.find(self._rank.part(chunk.group), chunk.keys)
             with self._answer.passage(), self._lock:
                 present |= [key in found for key in chunk.keys]

@@ -5,7 +5,6 @@ import time
 from collections.abc import Mapping, Sequence
 
 from kvkeep.host.memory import HostMemory, Pinning
-from kvkeep.store.jobs import MIN_RATE
 from kvkeep.store.staging import Staging
 from kvkeep.store.workers import Lane, Workers
 from kvkeep.tiers.base import Tier
@@ -13,10 +12,10 @@ from kvkeep.tiers.health import Health
 
 
 class WatchedTier:
-    def __init__(self, tier: Tier) -> None:
+    def __init__(self, tier: Tier, timeout: float) -> None:
         self.tier = tier
-        self.reads = Health(f"Reads from the {tier.name} tier")
-        self.writes = Health(f"Writes to the {tier.name} tier")
+        self.reads = Health(f"Reads from the {tier.name} tier", timeout)
+        self.writes = Health(f"Writes to the {tier.name} tier", timeout)
 
 
 class Rank:
@@ -26,8 +25,8 @@ class Rank:
         pinning = Pinning()
         self.ram = HostMemory(ram, pinning)
         self.read_staging, self.write_staging = Staging(pinning), Staging(pinning)
-        self.tiers = [WatchedTier(tier) for tier in tiers]
-        self.timeout = timeout
+        self.tiers = [WatchedTier(tier, timeout) for tier in tiers]
+        self._timeout = timeout
         self._shards = shards
         cores = os.cpu_count() or 1
         self.loaders = Workers("load", min(cores, 4))
@@ -41,12 +40,8 @@ class Rank:
         """What tells this rank's records of a group from others with the same keys."""
         return f"{group}/{self._shards[group]}" if self._shards.get(group) else str(group)
 
-    def allowance(self, size: int = 0) -> float:
-        """Seconds for one operation on a tier."""
-        return self.timeout + size / MIN_RATE
-
     def close(self) -> None:
-        deadline = time.monotonic() + self.timeout
+        deadline = time.monotonic() + self._timeout
         # These come first, because they hand work to the lane.
         idle = [workers.close(deadline) for workers in (self.loaders, self.saver, self.readers)]
         self.lane.drain(deadline)

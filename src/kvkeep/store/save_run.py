@@ -77,7 +77,7 @@ class SaveRun(CopyRun):
         headers = [self._header(keep.chunk, self._job.model) for keep in self._job.keeps]
         wants: list[list[tuple[WatchedTier, float]]] = [[] for _ in headers]
         for watched in [] if self._extents.is_shut else self._usable(tiers):
-            with self._surviving(), watched.writes.watch(self._rank.allowance()):
+            with self._surviving(), watched.writes.watch():
                 for want, score in zip(wants, watched.tier.refresh(headers), strict=True):
                     if score is not None:
                         want.append((watched, score))
@@ -102,7 +102,7 @@ class SaveRun(CopyRun):
         for watched, score in want:
             kept = False
             with self._surviving():
-                with watched.writes.watch(self._rank.allowance(header.size)):
+                with watched.writes.watch(header.size):
                     kept, evicted = watched.tier.write(header, payload, score)
                 self._count("evictions", watched.tier.name, evicted)
                 self._count("saved_bytes", watched.tier.name, header.size * kept)

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from kvkeep.core.deadlines import allowance
 from kvkeep.core.keys import Keys
 from kvkeep.core.lease import Lease
 from kvkeep.core.placement import Span
@@ -17,7 +18,7 @@ from kvkeep.eviction import POLICIES
 from kvkeep.host.limits import available_memory, local_processes
 from kvkeep.settings import load_settings
 from kvkeep.store.decider import Decider
-from kvkeep.store.jobs import MIN_RATE, LookupJob, Result
+from kvkeep.store.jobs import LookupJob, Result
 from kvkeep.store.mover import Mover
 from kvkeep.store.notes import Notes
 from kvkeep.store.stats import Stats
@@ -142,7 +143,7 @@ class Store:
         """A request often follows its previous turn closely. A save that is waited for in vain gets no second wait."""
         self._given_up.intersection_update(self._decider.saves())
         saves = [save for save in self._decider.saves(keys) if save not in self._given_up]
-        limit = seconds + sum(save.size for save in saves) / MIN_RATE
+        limit = allowance(seconds, sum(save.size for save in saves))
         if not self._changed.wait_for(lambda: all(save.visible for save in saves), limit):
             self._given_up.update(saves)
 

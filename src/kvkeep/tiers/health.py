@@ -1,10 +1,13 @@
 """Rest a tier that fails or stalls, so that only the first request pays for it."""
 
 import contextlib
+import errno
 import logging
 import threading
 import time
 from collections.abc import Iterator
+
+from kvkeep.core.deadlines import allowance
 
 log = logging.getLogger("kvkeep")
 
@@ -15,11 +18,13 @@ _FIRST_REST, _LONGEST_REST = 0.5, 8.0
 class Health:
     """The state of one direction of one tier. A full disk stops writes, but must not stop reads."""
 
-    def __init__(self, what: str) -> None:
+    def __init__(self, what: str, timeout: float) -> None:
         self._what = what
+        self._timeout = timeout
         self._lock = threading.Lock()
         self._due: list[float] = []
-        self._failures = 0
+        self._failures: int | None = None
+        """Since a record last got through; None while all is well."""
         self._rest, self._rest_until = _FIRST_REST, 0.0
 
     def available(self) -> bool:
@@ -28,31 +33,33 @@ class Health:
             return self._rest_until <= time.monotonic() < min(self._due, default=float("inf"))
 
     @contextlib.contextmanager
-    def watch(self, seconds: float) -> Iterator[None]:
-        """Wrap one operation, which is overdue after half of `seconds` and has failed after all of them."""
-        start = time.monotonic()
+    def watch(self, size: int = 0) -> Iterator[None]:
+        """Wrap an operation that moves `size` bytes. It is overdue halfway to its deadline, and has failed there."""
+        start, seconds = time.monotonic(), allowance(self._timeout, size)
         due = start + seconds / 2
         with self._lock:
             self._due.append(due)
         try:
             yield
         except OSError as error:
-            self._fail(str(error), 1)
+            # A full tier answers at once and may have room at any moment, so a rest would gain nothing.
+            self._fail(str(error), 0 if error.errno in (errno.ENOSPC, errno.EDQUOT) else 1)
             raise
         else:
             if (took := time.monotonic() - start) > seconds:
                 self._fail(f"one took {took:.1f} s", _FAILURES_BEFORE_REST)
-            else:
-                self._failures, self._rest = 0, _FIRST_REST
+            elif size:  # An index that answers says little about the records.
+                with self._lock:
+                    self._failures, self._rest = None, _FIRST_REST
         finally:
             with self._lock:
                 self._due.remove(due)
 
     def _fail(self, cause: str, weight: int) -> None:
         with self._lock:
-            if not self._failures:
+            if self._failures is None:
                 log.warning("%s are failing (%s). Requests go on without them until they work.", self._what, cause)
-            self._failures += weight
-            if self._failures >= _FAILURES_BEFORE_REST and time.monotonic() >= self._rest_until:
+            self._failures = (self._failures or 0) + weight
+            if weight and self._failures >= _FAILURES_BEFORE_REST and time.monotonic() >= self._rest_until:
                 self._rest_until = time.monotonic() + self._rest
                 self._rest = min(self._rest * 2, _LONGEST_REST)

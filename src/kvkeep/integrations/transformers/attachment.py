@@ -29,6 +29,7 @@ from kvkeep.store.store import Store
 
 log = logging.getLogger("kvkeep")
 
+_METHODS = ("generate", "_prefill")
 _RESERVE_BYTES = 192 << 20
 """Memory kept ready for the caches of a model on the CPU. While a call runs, it stands in for the model's own."""
 
@@ -75,7 +76,7 @@ class Attachment:
             self._examiner.examine(model)  # Reading the weights and probing now spares the first call.
         except UnsupportedError as error:
             self._ran_uncached(0, str(error))
-        self._replaced = {name: vars(model).get(name) for name in ("generate", "_prefill")}
+        self._replaced = {name: None if _is_ours(model, name) else vars(model).get(name) for name in _METHODS}
         model.generate, model._prefill = MethodType(generate, model), MethodType(_prefill, model)
         self._hook = model.register_forward_hook(_after_forward, with_kwargs=True)
         _attached[model] = self
@@ -94,7 +95,7 @@ class Attachment:
             del _attached[model]
             self._hook.remove()
             for name, previous in self._replaced.items():
-                if getattr(vars(model).get(name), "__func__", None) in (generate, _prefill):
+                if _is_ours(model, name):
                     delattr(model, name)
                     if previous is not None:
                         setattr(model, name, previous)
@@ -168,6 +169,10 @@ def _prefill(
 def _after_forward(model: Any, args: object, kwargs: dict[str, Any], output: object) -> None:
     if (attachment := _attached.get(model)) and (call := attachment._current()):
         call.after_forward(kwargs)
+
+
+def _is_ours(model: Any, name: str) -> bool:
+    return getattr(vars(model).get(name), "__func__", None) in (generate, _prefill)
 
 
 def _original(model: Any, name: str) -> Callable[..., Any]:

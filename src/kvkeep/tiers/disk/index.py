@@ -88,6 +88,10 @@ class Index:
     def recount(self) -> None:
         self._sql.execute("UPDATE totals SET used = (SELECT coalesce(sum(size), 0) FROM records)")
 
+    def check(self) -> None:
+        """Find damage at the root of the pointers now, rather than in a request. A full check would take too long."""
+        self._sql.execute("SELECT slot FROM pointers WHERE page >= 0 LIMIT 1").fetchall()
+
     def page_count(self) -> int:
         return self._number("PRAGMA page_count")
 

@@ -28,6 +28,7 @@ def reconcile(folder: Folder, database: Database) -> None:
     with database.writing() as index:
         reap(folder, index, index.claims() | folder.partial_names())
         index.recount()
+        index.check()
         known = index.names()
     differences = sorted(known ^ folder.record_names(), key=lambda name: _age(folder, name))
     for start in range(0, len(differences), _BATCH):
