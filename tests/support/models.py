@@ -5,6 +5,7 @@ import contextlib
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCABULARY = 256
 WINDOW = 40
 

@@ -1,0 +1,126 @@
+import json
+import logging
+import re
+import subprocess
+import sys
+
+import pytest
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
+
+from kvkeep.cli.app import main
+from tests.support.faults import ROOT
+from tests.support.models import VOCABULARY, generate, tiny
+
+WORDS = " ".join(f"w{3 + index % 200}" for index in range(70))
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """A model that prefers sampling, with one token for each word."""
+    model = tiny(max_position_embeddings=128)
+    model.generation_config.update(do_sample=True, temperature=5.0, repetition_penalty=3.0)
+    model.save_pretrained(tmp_path / "model")
+    words = Tokenizer(models.WordLevel({f"w{index}": index for index in range(VOCABULARY)}, unk_token="w2"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path / "model")
+    (tmp_path / "text").write_text(WORDS)
+    return tmp_path
+
+
+@pytest.fixture
+def kvkeep(monkeypatch, capsys, folder):
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["kvkeep", *arguments])
+        capsys.readouterr()
+        with monkeypatch.context() as patch, pytest.raises(SystemExit) as exit_:  # noqa: PT012
+            patch.setattr(logging.getLogger("kvkeep"), "handlers", [])
+            patch.setattr(logging.getLogger("kvkeep"), "propagate", True)
+            main()
+        return exit_.value.code or 0, *capsys.readouterr()
+
+    monkeypatch.chdir(folder)
+    monkeypatch.setenv("TRANSFORMERS_SDPA_FORCE_GQA", "0")
+    return run
+
+
+def test_it_streams_a_greedy_answer_and_the_next_run_reuses_the_file(kvkeep, folder):
+    tokenizer, model = AutoTokenizer.from_pretrained("model"), AutoModelForCausalLM.from_pretrained("model")
+    ids = tokenizer(f"{WORDS} w9", return_tensors="pt").input_ids
+    expected = tokenizer.decode(generate(model, ids, new=5, repetition_penalty=1.0).sequences[0, 71:])
+    options = ["--file", "text", "--max-new-tokens", "5", "--device", "cpu"]
+
+    code, out, err = kvkeep("run", "model", "w9", *options)
+    assert (code, out) == (0, f"{expected}\n")
+    assert re.fullmatch(r"Reused 0 of 71 tokens; first token in \d+\.\d\d s\.", err.splitlines()[-1])
+
+    code, out, err = kvkeep("run", "model", "w9", *options, "--json")
+    result = json.loads(out)
+    assert result.pop("ttft_s") > 0
+    assert result == {"text": expected, "prompt_tokens": 71, "cached_tokens": 64, "tier": "disk", "reason": None}
+    assert err.splitlines()[-1].startswith("Reused 64 of 71 tokens from disk;")
+
+
+def test_the_chat_template_is_used(kvkeep, folder):
+    template = "w5 w6 {{ messages[0]['content'] }}{% if add_generation_prompt %} w7{% endif %}"
+    (folder / "model" / "chat_template.jinja").write_text(template)
+    assert json.loads(kvkeep("run", "model", "w9", "--json", "--max-new-tokens", "1")[1])["prompt_tokens"] == 4
+
+
+def test_the_answer_stops_at_the_end_of_the_context(kvkeep):
+    assert len(kvkeep("run", "model", "w9 " * 125)[1].split()) == 3
+
+
+def test_a_long_prefill_shows_progress_on_standard_error(kvkeep, monkeypatch):
+    monkeypatch.setattr("kvkeep.cli.progress._QUIET_SECONDS", 0)
+    monkeypatch.setattr("kvkeep.cli.progress._LINE_SECONDS", 0)
+    _, out, err = kvkeep("run", "model", WORDS, "--max-new-tokens", "3")
+    assert re.findall(r"Reading 70 tokens: (\d+)%", err) == ["33", "67", "100"]
+    assert "Reading" not in out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["model", "w9", "--file", "[bold]gone.txt"], "cannot read [bold]gone.txt: No such file"),
+        (["model", "w9", "--file", "model"], "Is a directory"),
+        (["./gone", "w9"], "there is no model folder"),
+        ([".", "w9"], "cannot load the model"),
+        (["not a name!", "w9"], "cannot load the model not a name!"),
+        (
+            ["model", "w9", "--file", "text", "--file", "text"],
+            "the prompt has 141 tokens, and the context of model holds 128",
+        ),
+        (["model", " "], "the prompt is empty"),
+        (["model"], "Missing argument"),
+        (["model", "w9", "--max-new-tokens", "0"], "--max-new-tokens"),
+        (["model", "w9", "--dtype", "int3"], "--dtype"),
+        (["model", "w9", "--device", "abacus"], "--device"),
+        (["model", "w9", "--ram", "8"], "ram: '8' needs a unit"),
+        (["model", "w9", "--disk", "text"], "is not a folder"),
+        (["model", "w9", "--chunk-tokens", "20"], "chunk_tokens"),
+        (["model", "w9", "--disksize", "1G"], "--disk-size"),
+    ],
+)
+def test_a_mistake_is_one_line_and_status_2(kvkeep, arguments, cause):
+    code, out, err = kvkeep("run", *arguments)
+    assert (code, out, len(err.splitlines())) == (2, "", 1)
+    assert cause in err
+
+
+@pytest.mark.slow
+def test_a_model_that_the_hub_does_not_have(monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    done = subprocess.run(
+        [sys.executable, "-m", "kvkeep", "run", "no/such-model", "Hi"], capture_output=True, text=True
+    )
+    assert (done.returncode, len(done.stderr.splitlines())) == (2, 1)
+    assert "cannot load the model no/such-model" in done.stderr
+
+
+@pytest.mark.slow
+def test_the_demo_skips_the_prefill():
+    out = subprocess.check_output([sys.executable, ROOT / "examples" / "demo.py"], text=True)
+    reused, total = (int(n.replace(",", "")) for n in re.search(r"reused ([\d,]+) of ([\d,]+) tokens", out).groups())
+    assert total - 48 < reused < total
+    assert total > 3000

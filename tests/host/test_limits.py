@@ -1,0 +1,59 @@
+import pytest
+
+from kvkeep import Store
+from kvkeep.host import filesystems
+from kvkeep.host.limits import available_memory
+from tests.support.engine import LARGE, Engine, sequence
+
+GIB = 1 << 30
+
+
+def write(root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(f"{text}\n")
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({}, 16),
+        ({"proc/self/cgroup": "0::/", "sys/fs/cgroup/memory.max": "max", "sys/fs/cgroup/memory.current": GIB}, 16),
+        (
+            {
+                "proc/self/cgroup": "0::/pod/task",
+                "sys/fs/cgroup/pod/memory.max": 8 * GIB,
+                "sys/fs/cgroup/pod/memory.current": 5 * GIB,
+                "sys/fs/cgroup/pod/memory.stat": f"active_file 7\ninactive_file {2 * GIB}",
+            },
+            5,
+        ),
+        (
+            {
+                "proc/self/cgroup": "3:cpu:/\n4:memory:/not/mounted/here",
+                "sys/fs/cgroup/memory/memory.limit_in_bytes": 4 * GIB,
+                "sys/fs/cgroup/memory/memory.usage_in_bytes": GIB,
+            },
+            3,
+        ),
+    ],
+)
+def test_available_memory_stays_within_every_cgroup(tmp_path, files, expected):
+    write(tmp_path, {"proc/meminfo": f"MemTotal: 99999999 kB\nMemAvailable:   {16 << 20} kB", **files})
+    assert available_memory(tmp_path) == expected * GIB
+
+
+@pytest.mark.parametrize(("processes", "mebibytes"), [("1", 2), ("2", 1)])
+def test_auto_ram_is_a_quarter_divided_among_local_processes(monkeypatch, processes, mebibytes):
+    monkeypatch.setattr("kvkeep.store.store.available_memory", lambda: 8 << 20)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", processes)
+    with Store(disk="off", chunk_tokens=16) as store:
+        Engine(LARGE).save(store, sequence(256))
+        assert store.stats().ram_bytes == mebibytes << 20
+
+
+def test_the_deepest_mount_decides_whether_a_folder_is_remote(tmp_path, monkeypatch):
+    write(tmp_path, {"mounts": "a / ext4 rw\nb /my\\040share nfs4 rw\nc /my\\040share/local xfs rw"})
+    monkeypatch.setattr(filesystems, "_MOUNTS", tmp_path / "mounts")
+    paths = ["/my share/kv", "/my share/local/kv", "/my shared"]
+    assert [filesystems.network_filesystem(tmp_path / path) for path in paths] == ["nfs4", None, None]

@@ -1,0 +1,102 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from kvkeep import Store
+from kvkeep.host.reserve import Reserve
+from tests.support.engine import LARGE, Engine, sequence
+from tests.support.faults import run_python
+
+MIB = 1 << 20
+
+
+class LimitedPinner:
+    def __init__(self, per_call=None, total=None):
+        self.per_call, self.total, self.pinned = per_call, total, {}
+
+    def pin(self, address, size):
+        if (self.per_call and size > self.per_call) or (self.total is not None and self.size() + size > self.total):
+            raise OSError("refused")
+        self.pinned[address] = size
+
+    def unpin(self, address, size):
+        assert self.pinned.pop(address) == size
+
+    def size(self):
+        return sum(self.pinned.values())
+
+
+def resident():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * 4096
+
+
+def test_ram_is_committed_as_it_is_used():
+    engine, before = Engine(LARGE), resident()
+    with Store(ram="1TiB", disk="off") as store:
+        engine.save(store, sequence(256))
+        assert engine.fetch(store, sequence(256)) == 252
+        assert resident() - before < 128 * MIB
+
+
+@pytest.mark.parametrize(
+    ("limits", "pinned", "warnings"),
+    [({}, 16, 0), ({"per_call": 4 * MIB}, 16, 0), ({"total": 7 * MIB}, 6, 1), ({"total": 0}, 0, 1)],
+)
+def test_memory_is_pinned_in_pieces_as_far_as_allowed(caplog, limits, pinned, warnings):
+    pinner = LimitedPinner(**limits)
+    engine = Engine(LARGE, pinner=pinner)
+    with Store(ram="16MiB", disk="off") as store:
+        for seed in range(4):
+            engine.save(store, sequence(256, seed))
+            assert engine.fetch(store, sequence(256, seed)) == 252
+        assert pinner.size() == pinned * MIB
+    assert pinner.size() == 0
+    assert caplog.text.count("pageable") == warnings
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("limit", [0, 8 * MIB])
+def test_it_runs_under_a_real_memlock_limit_and_says_so_once(limit):
+    code = """
+        import ctypes, os, resource, sys
+        from kvkeep import Store
+        from tests.support.engine import LARGE, Engine, sequence
+
+        class Mlock:
+            libc = ctypes.CDLL(None, use_errno=True)
+            def pin(self, address, size):
+                if self.libc.mlock(ctypes.c_void_p(address), ctypes.c_size_t(size)):
+                    raise OSError(os.strerror(ctypes.get_errno()))
+            def unpin(self, address, size):
+                self.libc.munlock(ctypes.c_void_p(address), ctypes.c_size_t(size))
+
+        engine = Engine(LARGE, pinner=Mlock())
+        with Store(ram="64MiB", disk="off") as store:
+            limit = min(int(sys.argv[1]), resource.getrlimit(resource.RLIMIT_MEMLOCK)[1] % 2**64)
+            resource.setrlimit(resource.RLIMIT_MEMLOCK, (limit, limit))
+            if os.geteuid() == 0:
+                os.seteuid(65534)  # The limit does not bind root.
+            for seed in range(10):
+                engine.save(store, sequence(256, seed))
+                print(engine.fetch(store, sequence(256, seed)))
+    """
+    out, err = run_python(code, limit)
+    assert out.split() == ["252"] * 10
+    assert len(err.splitlines()) == 1
+    assert "RLIMIT_MEMLOCK" in err
+
+
+def test_the_reserve_lends_memory_again_only_when_every_view_is_gone():
+    reserve = Reserve(4 * MIB)
+    reserve.warm(4 * MIB)
+    lent = reserve.take(3 * MIB)
+    lent[:] = 7
+    address, views = lent.ctypes.data, [lent[5:9], torch.from_numpy(lent).view(torch.int32)[9:]]
+    del lent
+    while views:
+        reserve.take(3 * MIB)[:] = 0
+        assert np.asarray(views.pop()).all()
+    assert reserve.take(3 * MIB).ctypes.data == address
+    reserve.close()

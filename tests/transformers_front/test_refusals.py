@@ -1,0 +1,208 @@
+"""What cannot be cached safely runs as it would without kvkeep, and says why."""
+
+import inspect
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForImageTextToText, AutoModelForSeq2SeqLM, DynamicCache
+from transformers.cache_utils import DYNAMIC_LAYER_TYPE_MAPPING, DynamicLayer
+
+import kvkeep
+from tests.support.models import VOCABULARY, assert_as_cold, generate, joined, left_padded, text, tiny
+
+PROMPT = text(50)
+DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+
+
+def assert_uncached(model, reason, ids=PROMPT, options=dict):
+    """After a plain call that could have left a hit, the call with `options` is as cold, twice."""
+    cold = generate(model, ids, **options())
+    with kvkeep.attach(model, disk="off") as kept:
+        generate(model, PROMPT)
+        for _ in range(2):
+            out = generate(model, ids, **options())
+            assert reason in kept.last.reason
+            assert (kept.last.cached_tokens, out.prefilled) == (0, cold.prefilled)
+            assert_as_cold(out, cold, tolerance=0)
+        return kept.last
+
+
+def own_cache(model):
+    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    return {name: DynamicCache(config=model.config)}
+
+
+CALLS = {
+    "cache of its own": own_cache,
+    "no cache": lambda _: {"use_cache": False},
+    "static cache": lambda _: {"cache_implementation": "static"},
+    "inputs_embeds": lambda model: {"inputs_embeds": model.get_input_embeddings()(PROMPT).detach() * 2},
+    "position_ids of its own": lambda _: {"position_ids": torch.arange(50)[None] * 2},
+    "more than padding": lambda _: {"attention_mask": (torch.arange(50) != 9).long()[None]},
+    "output_hidden_states": lambda _: {"output_hidden_states": True},
+    "prefills of their own": lambda _: {"prompt_lookup_num_tokens": 3},
+}
+
+
+@pytest.mark.parametrize("reason", CALLS)
+def test_calls(reason):
+    model = tiny()
+    last = assert_uncached(model, reason, options=lambda: CALLS[reason](model))
+    assert last.prompt_tokens == 50 - (reason == "more than padding")
+
+
+def test_an_attached_model_may_draft_for_another():
+    model, draft = tiny(), tiny(seed=1)
+    with kvkeep.attach(draft, disk="off") as kept:
+        out = generate(model, PROMPT, new=8, assistant_model=draft)
+        assert kept.last.reason
+    assert out.sequences.tolist() == generate(model, PROMPT, new=8).sequences.tolist()
+
+
+def test_the_same_text_with_another_image_is_not_cached_and_text_alone_is():
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = AutoConfig.for_model(
+        "llava",
+        text_config=tiny().config.to_dict(),
+        vision_config={"model_type": "clip_vision_model", "image_size": 8, "patch_size": 4, **vision},
+        image_token_index=2,
+    )
+    model = AutoModelForImageTextToText.from_config(config).eval()
+    ids = joined(PROMPT[:, :10], torch.full((1, 4), 2), PROMPT)
+    images = torch.rand(2, 1, 3, 8, 8)
+    with kvkeep.attach(model, disk="off") as kept:
+        outs = [generate(model, ids, pixel_values=image) for image in images]
+        assert "not part of the key" in kept.last.reason
+        assert [generate(model, PROMPT).prefilled for _ in range(2)] == [50, 2]
+    assert_as_cold(outs[1], generate(model, ids, pixel_values=images[1]))
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("llama", {"max_position_embeddings": 64, "rope_parameters": {"rope_type": "dynamic", "factor": 4.0}}),
+        (
+            "phi3",
+            {
+                "original_max_position_embeddings": 64,
+                "rope_parameters": {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [5.0] * 4},
+            },
+        ),
+    ],
+)
+def test_length_dependent_rope_is_cached_only_within_its_original_length(family, settings):
+    model, plain = tiny(family, **settings), tiny(family, **settings)
+    long = joined(PROMPT, text(50, 1))
+    with kvkeep.attach(model, disk="off") as kept:
+        for ids, new, cached in ((long, 2, 0), (PROMPT, 40, 0), (long, 2, 0), (PROMPT, 40, 48), (long[:, :64], 2, 0)):
+            assert_as_cold(generate(model, ids, new), generate(plain, ids, new))
+            assert kept.last.cached_tokens == cached
+        assert "RoPE" in kept.last.reason
+        assert kept.flush()
+        assert kept.stats().saved_bytes["ram"] == 48 * 3 * 2 * 16 * 4
+
+
+def test_declared_bidirectional_attention():
+    assert_uncached(tiny("gemma3_text", use_bidirectional_attention=True), "not causal")
+
+
+@DTYPES
+def test_undeclared_bidirectional_attention(dtype):
+    model = tiny(dtype=dtype, initializer_range=0.02)
+    model.model.layers[1].self_attn.is_causal = False
+    assert_uncached(model, "not causal")
+
+
+@DTYPES
+def test_a_layer_that_restarts_its_state_on_a_multi_token_step(dtype):
+    def restart(module, args, kwargs):
+        cache = next(value for value in kwargs.values() if isinstance(value, DynamicCache))
+        state = cache.layers[2].recurrent_states[0]
+        if state is not None and (args or [kwargs["hidden_states"]])[0].shape[1] > 1:
+            state.zero_()
+
+    model = tiny("qwen3_5_text", dtype)
+    model.model.layers[2].linear_attn.register_forward_pre_hook(restart, with_kwargs=True)
+    assert_uncached(model, "resumed prefill differs from a whole one in the recurrent state 0 of layer 2")
+
+
+@DTYPES
+def test_a_model_that_restarts_its_positions(dtype):
+    model = tiny(dtype=dtype)
+    forward = model.model.rotary_emb.forward
+    model.model.rotary_emb.forward = lambda x, position_ids: forward(x, position_ids - position_ids[:, :1])
+    assert_uncached(model, "resumed prefill differs")
+
+
+def test_a_model_that_keeps_state_outside_its_cache():
+    def remember(module, args, kwargs, output):
+        past = next(value for value in kwargs.values() if isinstance(value, DynamicCache)).get_seq_length(2)
+        totals = output.cumsum(1) + (module.total if past else 0)
+        module.total = totals[:, -1:]
+        return totals
+
+    model = tiny()
+    model.model.layers[1].register_forward_hook(remember, with_kwargs=True)
+    assert_uncached(model, "resumed prefill differs")
+
+
+def test_a_layer_with_an_extra_tensor_is_refused_by_name():
+    def add_scales(module, args, kwargs):
+        next(value for value in kwargs.values() if isinstance(value, DynamicCache)).layers[1].scales = torch.ones(3)
+
+    model = tiny()
+    model.model.layers[1].register_forward_pre_hook(add_scales, with_kwargs=True)
+    assert_uncached(model, "cache layer 1 (DynamicLayer) holds a tensor that kvkeep would not restore: scales")
+
+
+def test_an_unknown_kind_of_layer_is_refused_by_name(monkeypatch):
+    monkeypatch.setitem(DYNAMIC_LAYER_TYPE_MAPPING, "full_attention", type("OddLayer", (DynamicLayer,), {}))
+    assert_uncached(tiny(), "OddLayer")
+
+
+def test_dropout():
+    assert_uncached(tiny("gpt2").train(), "model.eval()")
+
+
+def test_weights_that_cannot_be_read():
+    model = tiny()
+    model.register_buffer("offloaded", torch.empty(3, device="meta"))
+    assert_uncached(model, "offloaded is offloaded")
+
+
+def test_a_model_that_padding_changes_is_cached_for_unpadded_calls_only():
+    model = tiny(
+        "bart", decoder_layers=2, encoder_layers=2, decoder_attention_heads=4, init_std=0.2, forced_eos_token_id=None
+    )
+    ids, mask = left_padded(PROMPT, text(60, 1))
+    assert_uncached(model, "padding changes", ids, lambda: {"attention_mask": mask})
+    with kvkeep.attach(model, disk="off"):
+        assert [generate(model, PROMPT).prefilled for _ in range(2)] == [50, 2]
+
+
+def test_an_encoder_decoder_model_and_the_single_warning(caplog):
+    config = AutoConfig.for_model(
+        "t5", vocab_size=VOCABULARY, d_model=16, d_ff=16, num_layers=1, decoder_start_token_id=0
+    )
+    model = AutoModelForSeq2SeqLM.from_config(config).eval()
+    with kvkeep.attach(model, disk="off") as kept:
+        outs = [model.generate(PROMPT, max_new_tokens=3) for _ in range(2)]
+    assert "encoder-decoder" in kept.last.reason
+    assert caplog.text.count("encoder-decoder") == 1
+    assert torch.equal(outs[1], model.generate(PROMPT, max_new_tokens=3))
+
+
+def test_a_cache_that_is_cropped_in_mid_reply_saves_nothing_after_that():
+    def crop(module, args, kwargs):
+        cache = next(value for value in kwargs.values() if isinstance(value, DynamicCache))
+        if cache.get_seq_length() == 60 and not cropped:
+            cropped.append(cache.crop(-5))
+
+    model = tiny()
+    with kvkeep.attach(model, disk="off"):
+        cropped, hook = [], model.register_forward_pre_hook(crop, with_kwargs=True)
+        turn = generate(model, PROMPT, new=40).sequences
+        hook.remove()
+        out = generate(model, turn)
+    assert out.prefilled == 90 - 48
+    assert_as_cold(out, generate(model, turn))
