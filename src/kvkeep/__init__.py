@@ -6,7 +6,14 @@ Names are imported when they are first used, so that `import kvkeep` loads no fr
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from kvkeep.errors import SettingsError, UnsupportedError, explaining_extras
+from kvkeep.errors import (
+    OutOfPagesError,
+    PagesLostError,
+    RequestTooLargeError,
+    SettingsError,
+    UnsupportedError,
+    explaining_extras,
+)
 
 if TYPE_CHECKING:
     from kvkeep.core.keys import Keys
@@ -16,14 +23,23 @@ if TYPE_CHECKING:
     from kvkeep.core.retention import Full, State, Window
     from kvkeep.devices.torch import TorchDevice
     from kvkeep.integrations.transformers.attachment import attach
+    from kvkeep.integrations.transformers.engine.engine import Engine
+    from kvkeep.paged.cache import PagedCache
+    from kvkeep.paged.scheduler import Scheduler
     from kvkeep.store.store import Store
 
 __all__ = [
+    "Engine",
     "Full",
     "Group",
     "Keys",
     "Layout",
     "Lease",
+    "OutOfPagesError",
+    "PagedCache",
+    "PagesLostError",
+    "RequestTooLargeError",
+    "Scheduler",
     "SettingsError",
     "Span",
     "State",
@@ -35,11 +51,14 @@ __all__ = [
 ]
 
 _HOMES = {
+    "Engine": "integrations.transformers.engine.engine",
     "Full": "core.retention",
     "Group": "core.layout",
     "Keys": "core.keys",
     "Layout": "core.layout",
     "Lease": "core.lease",
+    "PagedCache": "paged.cache",
+    "Scheduler": "paged.scheduler",
     "Span": "core.placement",
     "State": "core.retention",
     "Store": "store.store",

@@ -14,6 +14,22 @@ class UnsupportedError(ValueError):
     """kvkeep does not fully understand a model, a layout, a device or a call, so it does not cache it."""
 
 
+class OutOfPagesError(RuntimeError):
+    """Active sequences use too many pages for this call, which has changed nothing."""
+
+
+class PagesLostError(RuntimeError):
+    """A suspended sequence cannot resume, because a page of its is neither on the device nor in a tier."""
+
+
+class RequestTooLargeError(ValueError):
+    """A request would not fit even alone. `needed` is the value that the limit named in the message must reach."""
+
+    def __init__(self, message: str, needed: int = 0) -> None:
+        super().__init__(message)
+        self.needed = needed
+
+
 @contextlib.contextmanager
 def explaining_extras() -> Iterator[None]:
     """Wrap imports of optional packages, so that a missing one names the command that adds it."""

@@ -26,3 +26,9 @@ def parse_size(value: object) -> int:
 def format_size(size: int) -> str:
     power = min(max(size.bit_length() - 1, 0) // 10, len(_PREFIXES))
     return f"{size / 1024**power:.4g} {_PREFIXES[power - 1].upper()}iB" if power else f"{size} B"
+
+
+def enough(size: int) -> str:
+    """A size to type as a setting, rounded up."""
+    unit, name = (1 << 20, "MiB") if size >= 64 << 20 else (1 << 10, "KiB")
+    return f"{-(-size // unit)}{name}"

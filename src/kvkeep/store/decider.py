@@ -93,11 +93,15 @@ class Decider:
         self._answers: defaultdict[tuple[JobId, type], list[Any]] = defaultdict(list)
         self._stats = Stats()
 
-    def lookup(self, keys: Keys, held: int = 0, seconds: float | None = None) -> Lookup:
+    def lookup(
+        self, keys: Keys, held: int = 0, seconds: float | None = None, on_device: Sequence[Present] = ()
+    ) -> Lookup:
         """Find the longest reusable length. The engine can already continue at `held`, so those pages count too."""
         ticket = Lookup(next(self._ids), self._timeout if seconds is None else seconds)
         limit = hit_limit(keys.layout, len(keys))
         state = _Looking(ticket, keys, len(keys), absent(keys.layout, limit), [])
+        for present, flags in zip(state.present, on_device, strict=False):
+            present |= flags
         for index, (group, present) in enumerate(zip(keys.layout.groups, state.present, strict=True)):
             for run in group.needed(held - held % group.page_tokens):
                 present[run.start : run.stop] = True

@@ -1,6 +1,7 @@
 """Both halves of the store in one process."""
 
 import atexit
+import math
 import os
 import threading
 import time
@@ -10,6 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from kvkeep.core.deadlines import allowance
+from kvkeep.core.hits import Present
 from kvkeep.core.keys import Keys
 from kvkeep.core.lease import Lease
 from kvkeep.core.placement import Span
@@ -36,6 +38,8 @@ class Store:
         self.settings = chosen = load_settings(**settings)
         ram = (available_memory() // 4 if chosen.ram is None else chosen.ram) // local_processes()
         disk = open_disk(chosen)
+        self.room = ram if disk is None else math.inf
+        """Bytes that the tiers can hold, as far as that is known without asking them."""
         self._changed = threading.Condition()
         self._decider = Decider(
             ram=ram,
@@ -56,9 +60,10 @@ class Store:
         """False after `close`, and in a forked child, which has none of the store's threads."""
         return not self._closed and self._pid == os.getpid()
 
-    def lookup(self, keys: Keys, *, held: int = 0) -> int:
+    def lookup(self, keys: Keys, *, held: int = 0, on_device: Sequence[Present] = ()) -> int:
         """The longest length from which the sequence can continue, with at least one token left to compute.
 
+        `on_device` flags, for each group, the pages that need not be loaded, wherever in the sequence they lie.
         Pass `held` if the device can already continue at that length. A lookup leases nothing, and takes at most
         three quarters of `timeout` beyond the time that it gives saves of the same prefix for their bytes.
         """
@@ -67,7 +72,8 @@ class Store:
         with self._changed:
             start = time.monotonic()
             self._wait_for_saves(keys, timeout / 2)
-            ticket = self._decider.lookup(keys, held, max(timeout * 3 / 4 - (time.monotonic() - start), timeout / 4))
+            seconds = max(timeout * 3 / 4 - (time.monotonic() - start), timeout / 4)
+            ticket = self._decider.lookup(keys, held, seconds, on_device)
             self._dispatch(None)
         self.wait(ticket)
         return ticket.tokens

@@ -1,0 +1,62 @@
+"""How groups with different page sizes share one block of memory.
+
+The block is cut into equal slabs. A slab holds pages of one group at a time, and any group may take any slab:
+
+    slab        |       0       |       1       |       2       |
+    group A     | 0 | 1 | 2 | 3 |               | 8 | 9 | 10| 11|
+    group B     |               |   2   |   3   |               |
+
+So each group sees the whole block as one evenly strided array of its own pages, of which it uses some.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from kvkeep.core.extents import aligned
+from kvkeep.core.layout import Layout
+
+_PADDING = 1 / 16
+"""The share of a slab that may go unused. Allowing none would make slabs as large as the sizes' common multiple."""
+_MAX_SLAB_PAGES = 32
+_ALIGN = 256
+
+
+@dataclass(frozen=True)
+class Geometry:
+    layout: Layout
+    slabs: int
+    slab_bytes: int
+    slab_pages: tuple[int, ...]
+    """By group."""
+
+    @classmethod
+    def plan(cls, layout: Layout, size: int) -> "Geometry":
+        """The slab depends on the layout alone, so a size that is said to be enough is enough."""
+        sizes = [group.page_bytes for group in layout.groups]
+        unit = math.gcd(_ALIGN, *sizes)
+        plans = []
+        for largest in range(1, _MAX_SLAB_PAGES + 1):
+            floor = largest * max(sizes)
+            for least in {floor, *(aligned(floor, page) for page in sizes)}:
+                pages = tuple(least // page for page in sizes)
+                slab = aligned(least, unit * math.lcm(*pages))
+                padding = 1 - min(count * page for count, page in zip(pages, sizes, strict=True)) / slab
+                plans.append((max(padding, _PADDING), slab, pages))
+        _, slab, pages = min(plans)
+        return cls(layout, size // slab, slab, pages)
+
+    @property
+    def size(self) -> int:
+        return self.slabs * self.slab_bytes
+
+    def page_count(self, group: int) -> int:
+        return self.slabs * self.slab_pages[group]
+
+    def stride(self, group: int) -> int:
+        """Bytes from one page of a group to the next."""
+        return self.slab_bytes // self.slab_pages[group]
+
+    def slabs_for(self, pages: Sequence[int]) -> int:
+        """The slabs that hold this many pages of each group."""
+        return sum([-(-count // each) for count, each in zip(pages, self.slab_pages, strict=True)])

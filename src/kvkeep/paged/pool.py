@@ -1,0 +1,202 @@
+"""Hand out pages, take them back, and make room by evicting those that no active sequence uses."""
+
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
+
+from kvkeep.errors import OutOfPagesError
+from kvkeep.paged.arena import Arena
+from kvkeep.paged.copies import Copies
+from kvkeep.paged.geometry import Geometry
+from kvkeep.paged.index import GONE, Page, PageIndex
+from kvkeep.paged.slots import Slots
+
+MAX_PRIORITY = 100
+HELD = MAX_PRIORITY + 1
+"""The queue of pages that suspended sequences want back. They go after all that is merely cached."""
+DRAINING = MAX_PRIORITY + 2
+"""The queue of pages that nobody wants, but that a copy may still touch."""
+
+
+class Pool:
+    """Idle pages wait in one queue for each priority, the least recently used first, whatever their group.
+
+    Whether pages can be had is plain arithmetic on the pages in use. That holds because the pool moves pages out of a
+    slab when another group needs it; `on_move` is then given the group, and the new number for each old one.
+    """
+
+    def __init__(
+        self,
+        geometry: Geometry,
+        arena: Arena,
+        index: PageIndex,
+        copies: Copies,
+        on_move: Callable[[int, dict[int, int]], None],
+    ) -> None:
+        self.geometry = geometry
+        self.arena = arena
+        self.index = index
+        self.copies = copies
+        self.slots = Slots(geometry)
+        self.used = [0] * len(geometry.slab_pages)
+        self.present = [0] * len(geometry.slab_pages)
+        """By group: the pages in use, and all pages."""
+        self.queues: defaultdict[int, OrderedDict[Page, None]] = defaultdict(OrderedDict)
+        self._movable: list[dict[int, Page]] = [{} for _ in geometry.slab_pages]
+        """By number, the pages of the groups that have several in a slab."""
+        self._on_move = on_move
+
+    def has_room(self, wanted: Sequence[int]) -> bool:
+        """Whether this many more pages of each group can be in use."""
+        pages = [used + more for used, more in zip(self.used, wanted, strict=True)]
+        return self.geometry.slabs_for(pages) <= self.geometry.slabs
+
+    def check_room(self, wanted: Sequence[int]) -> None:
+        if not self.has_room(wanted):
+            raise OutOfPagesError(
+                f"there is no room for {list(wanted)} more pages, by group, beside the {self.used} that active "
+                "sequences use; suspend or close one"
+            )
+
+    def allocate(self, wanted: list[int]) -> list[list[Page]]:
+        """New pages for each group, each with one user. Their bytes are undefined."""
+        self.check_room(wanted)
+        self._sweep()
+        if self.slots.slabs_lacking(wanted) > 0:
+            self._evict(wanted)
+            while self.slots.slabs_lacking(wanted) > 0:
+                self._vacate(wanted)
+        fresh = []
+        for group, count in enumerate(wanted):
+            numbers = self.slots.take(group, count)
+            fresh.append([Page(group, number) for number in numbers])
+            self.used[group] += count
+            self.present[group] += count
+            if self.geometry.slab_pages[group] > 1:
+                self._movable[group].update(zip(numbers, fresh[-1], strict=True))
+        return fresh
+
+    def duplicate(self, sources: Sequence[Page]) -> list[Page]:
+        """A new page with the bytes of each source. The sources must be in use, and of different groups."""
+        wanted = [0] * len(self.used)
+        for source in sources:
+            wanted[source.group] += 1
+        fresh = self.allocate(wanted)
+        for source in sources:
+            self.arena.copy(source.group, [source.number], [fresh[source.group][0].number])
+        return [fresh[source.group][0] for source in sources]
+
+    def use(self, pages: Iterable[Page]) -> None:
+        used = self.used
+        for page in pages:
+            if not page.users:
+                del page.queue[page]
+                used[page.group] += 1
+            page.users += 1
+
+    def release(self, pages: Iterable[Page], priority: int = 0) -> None:
+        """The first of these pages is the first to be evicted. A page keeps the highest priority that it has had."""
+        used, queues, others = self.used, self.queues, []
+        for page in pages:
+            if page.priority < priority:
+                page.priority = priority
+            page.users -= 1
+            if not page.users:
+                used[page.group] -= 1
+                if page.prompt is None or page.holds or page.prompt.is_private:
+                    others.append(page)
+                else:
+                    page.queue = queue = queues[page.priority]
+                    queue[page] = None
+        if others:
+            self._put_away(others)
+
+    def let_go(self, held: Sequence[Page]) -> None:
+        """End a suspended sequence's holds."""
+        for page in held:
+            page.holds -= 1
+        idle = [page for page in held if not page.users and page.number != GONE]
+        self.use(idle)
+        self.release(idle)
+
+    def release_loading(self, pages: Sequence[Page], priority: int) -> None:
+        """Leave pages that a load is filling to age as if they had arrived."""
+        queue = self.queues[priority]
+        for page in pages:
+            page.users, page.priority, page.queue = 0, priority, queue
+            self.used[page.group] -= 1
+            queue[page] = None
+
+    def discard(self, page: Page) -> None:
+        """Forget a listed page that nothing uses or holds."""
+        if page.number != GONE and not page.users and not page.holds:
+            self.use([page])
+            self.index.withdraw([page])
+            self.release([page])
+
+    def _put_away(self, pages: list[Page]) -> None:
+        unwanted = []
+        for page in pages:
+            if not page.holds:
+                self.index.withdraw([page])
+            if page.holds or page.copies:
+                page.queue = self.queues[HELD if page.holds else DRAINING]
+                page.queue[page] = None
+            else:
+                unwanted.append(page)
+        self._free(unwanted)
+
+    def _sweep(self) -> None:
+        if self.copies.in_flight:
+            self.copies.collect()
+        if draining := self.queues.get(DRAINING):
+            self._drop([page for page in draining if not page.copies])
+
+    def _evict(self, wanted: list[int]) -> None:
+        counts = [present + more for present, more in zip(self.present, wanted, strict=True)]
+        excess = self.geometry.slabs_for(counts) - self.geometry.slabs
+        slab_pages, victims = self.geometry.slab_pages, []
+        for page in chain.from_iterable(self.queues[rank] for rank in sorted(self.queues)):
+            if excess <= 0:
+                break
+            victims.append(page)
+            group = page.group
+            counts[group] -= 1
+            if not counts[group] % slab_pages[group]:
+                excess -= 1
+        self.copies.save_pages(victims)
+        self.copies.free_up(victims)
+        self._drop(victims)
+
+    def _vacate(self, wanted: list[int]) -> None:
+        """Free one slab of a group whose gaps add up to more than it needs."""
+        for group, each in enumerate(self.geometry.slab_pages):
+            if sum(map(len, self.slots.gaps[group].values())) - wanted[group] >= each:
+                break
+        movable, sources = self._movable[group], self.slots.emptiest(group)
+        self.copies.free_up([movable[number] for number in sources])
+        targets = self.slots.vacate(group, sources)
+        self.arena.copy(group, sources, targets)
+        for source, target in zip(sources, targets, strict=True):
+            page = movable[target] = movable.pop(source)
+            page.number = target
+        if moved := {old: new for old, new in zip(sources, targets, strict=True) if movable[new].users}:
+            self._on_move(group, moved)
+
+    def _drop(self, idle: list[Page]) -> None:
+        for page in idle:
+            del page.queue[page]
+        self.index.withdraw(idle)
+        self._free(idle)
+
+    def _free(self, pages: list[Page]) -> None:
+        numbers: list[list[int]] = [[] for _ in self.present]
+        for page in pages:
+            numbers[page.group].append(page.number)
+            page.number = GONE
+        for group, freed in enumerate(numbers):
+            self.present[group] -= len(freed)
+            self.slots.give_back(group, freed)
+            if movable := self._movable[group]:
+                for number in freed:
+                    del movable[number]

@@ -1,0 +1,70 @@
+"""A sequence's token ids with their keys, so that they are hashed once."""
+
+import secrets
+from array import array
+from collections.abc import Mapping
+
+import numpy as np
+
+from kvkeep.core.extents import aligned
+from kvkeep.core.keys import Key, Keys, Tokens, digest
+from kvkeep.core.layout import Layout
+
+
+def token_array(tokens: Tokens) -> "array[int]":
+    try:
+        if isinstance(tokens, str | bytes | bytearray):
+            raise TypeError
+        return array("I", tokens.tolist() if hasattr(tokens, "tolist") and not isinstance(tokens, array) else tokens)
+    except (TypeError, OverflowError):
+        raise ValueError("tokens must be one flat sequence of integers from 0 to 2**32 - 1") from None
+
+
+class Prompt:
+    """It only ever grows, so pages that refer to it stay right."""
+
+    __slots__ = ("is_private", "keys", "root", "tokens")
+
+    def __init__(self, keys: Keys, tokens: "array[int]", root: Key | None, is_private: bool = False) -> None:
+        self.keys = keys
+        self.tokens = tokens
+        self.root = root
+        """What comes before the first page. None if equal tokens do not prove equal KV within a page."""
+        self.is_private = is_private
+
+    @classmethod
+    def of(
+        cls,
+        layout: Layout,
+        namespace: bytes | str,
+        model: str,
+        tokens: Tokens,
+        salt: bytes | str,
+        adapter: bytes | str,
+        media: Mapping[int, bytes] | None,
+    ) -> "Prompt":
+        ids = token_array(tokens)
+        keys = Keys(layout, namespace, ids, salt=salt, adapter=adapter, media=media, model=model)
+        return cls(keys, ids, None if media else Key(digest(salt, adapter)))
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def extend(self, tokens: "array[int]") -> None:
+        self.tokens += tokens
+        step = self.keys.layout.key_tokens
+        if len(self.tokens) // step > len(self.keys.chain):
+            self.keys.extend(self.tokens[len(self.keys) : len(self.tokens) // step * step])
+
+    def fork(self) -> "Prompt":
+        return Prompt(self.keys.fork(), self.tokens[:], self.root)
+
+    def private(self, length: int) -> "Prompt":
+        """Keys that nobody else can derive, for the uncommitted pages of a suspended sequence."""
+        layout = self.keys.layout
+        blank = np.zeros(aligned(max(length, 1), layout.hit_tokens), np.uint32)
+        return Prompt(Keys(layout, secrets.token_bytes(32), blank, model=self.keys.model), array("I"), None, True)
+
+    def key_before(self, group: int, index: int) -> Key | None:
+        """What a page must follow to match this prompt's page `index` in part."""
+        return self.keys.pages(group, range(index - 1, index))[0] if index and self.root else self.root

@@ -1,0 +1,322 @@
+"""Continuous batching with chunked prefill, first come, first served.
+
+The oldest request has the first claim on every budget and is never preempted, and each admitted request fits alone.
+So every step advances the oldest, and nothing starves.
+"""
+
+import operator
+from array import array
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from kvkeep.core.hits import hit_limit
+from kvkeep.core.keys import Tokens
+from kvkeep.core.retention import State
+from kvkeep.errors import OutOfPagesError, PagesLostError, RequestTooLargeError, SettingsError
+from kvkeep.host.sizes import enough, format_size
+from kvkeep.paged.cache import DEFAULT_PRIORITY, PagedCache, check_priority
+from kvkeep.paged.claims import attended_tokens, peak_pages
+from kvkeep.paged.prompt import Prompt, token_array
+from kvkeep.paged.sequence import Sequence
+
+MARK_TOKENS = 512
+"""Recurrent states are kept about this often, and at the last page of a prompt."""
+
+Schedule = Literal["max_utilization", "no_evict"]
+
+
+@dataclass(eq=False)
+class Request:
+    """Made by `Scheduler.add`."""
+
+    prompt_tokens: int
+    max_new_tokens: int
+    priority: int
+    _known: Prompt
+    _step: int
+    """The longest chunk with which it still fits alone."""
+    output: list[int] = field(default_factory=list)
+    cached_tokens: int = 0
+    finished: bool = False
+    _sequence: Sequence | None = None
+    _work: "Work | None" = None
+    _events: set[str] = field(default_factory=set)
+
+    @property
+    def tokens(self) -> "array[int]":
+        """The prompt and the output so far. Do not change it."""
+        return self._known.tokens
+
+
+class Work(NamedTuple):
+    """Compute tokens `start` to `stop` of a request, into the pages of `sequence`."""
+
+    request: Request
+    sequence: Sequence
+    start: int
+    stop: int
+    samples: bool
+    """Whether the last of them yields a new token."""
+
+    @property
+    def tokens(self) -> list[int]:
+        return self.request.tokens[self.start : self.stop].tolist()
+
+
+@dataclass
+class _Budget:
+    requests: int
+    tokens: int
+    attended: int
+
+
+class Scheduler:
+    """Four separate limits (guarantee 6): the requests, new tokens and attended tokens of a step, and the requests that
+    have pages at a time. That last one may exceed `max_batch_size` for an engine with several steps in flight.
+
+    Under pressure, `max_utilization` suspends the youngest request, or recomputes it if no tier has room.
+    `no_evict` admits a request only when there is room for it to reach its full length.
+    """
+
+    def __init__(
+        self,
+        cache: PagedCache,
+        *,
+        max_batch_size: int = 8,
+        max_resident: int | None = None,
+        max_step_tokens: int = 512,
+        max_attended_tokens: int | None = None,
+        schedule: Schedule = "max_utilization",
+    ) -> None:
+        if schedule not in ("max_utilization", "no_evict"):
+            raise SettingsError(f"schedule: {schedule!r} is not one of max_utilization, no_evict. Example: no_evict")
+        self._cache = cache
+        self._layout = cache.layout
+        self._no_evict = schedule == "no_evict"
+        self._batch = check_count("max_batch_size", max_batch_size)
+        self._resident = check_count("max_resident", max_batch_size if max_resident is None else max_resident)
+        self._tokens = check_count("max_step_tokens", max_step_tokens)
+        unlimited = max_attended_tokens is None
+        self._attended = check_count("max_attended_tokens", 1 << 62 if unlimited else max_attended_tokens)
+        self._has_states = any(isinstance(group.retention, State) for group in cache.layout.groups)
+        self._mark_tokens = max(MARK_TOKENS // self._layout.hit_tokens, 1) * self._layout.hit_tokens
+        self._running: list[Request] = []
+        self._waiting: deque[Request] = deque()
+        """Both by age, and all that run are older than all that wait."""
+        self._pending = 0
+        self.suspended = 0
+        self.recomputed = 0
+        """Requests to which that has happened, since the start."""
+
+    def __len__(self) -> int:
+        """The requests that have not finished."""
+        return self._pending
+
+    def add(self, tokens: Tokens | Prompt, max_new_tokens: int, *, priority: int = DEFAULT_PRIORITY) -> Request:
+        """Queue a request. Raises RequestTooLargeError if it would not fit even alone."""
+        prompt = self._cache._hashed(tokens).fork()
+        if not len(prompt):
+            raise ValueError("a request needs at least one token")
+        check_priority(priority)
+        length = len(prompt) + check_count("max_new_tokens", max_new_tokens) - 1
+        request = Request(len(prompt), max_new_tokens, priority, prompt, self._longest_step(length))
+        self._waiting.append(request)
+        self._pending += 1
+        return request
+
+    def step(self) -> list[Work]:
+        """The next step's work, with its pages in place. Requests whose work is not complete sit it out."""
+        step: list[Work] = []
+        budget = _Budget(self._batch, self._tokens, self._attended)
+        served = all(self._plan(request, budget, step) for request in self._running if request._work is None)
+        while (request := self._next_waiting()) is not None and served and self._admit(request, budget, step):
+            served = self._plan(request, budget, step)
+        if request is not None and served and "prefetched" not in request._events and self._has_room(request):
+            request._events.add("prefetched")
+            self._cache.prefetch(request._known, priority=request.priority)
+        if self._pending and not step and not any(request._work for request in self._running):
+            raise OutOfPagesError("sequences that this scheduler does not manage leave no room for its oldest request")
+        return step
+
+    def complete(self, work: Work, token: int | None = None) -> None:
+        """Report that some work has been issued, with the new token if it `samples`."""
+        request = work.request
+        if request.finished:
+            return
+        if request._work is not work:
+            raise ValueError("this work has been completed already")
+        if (token is not None) != work.samples:
+            raise ValueError("give a token for work that samples, and for no other")
+        new = token_array([] if token is None else [token])
+        request._work = None
+        work.sequence.advance(work.stop)
+        mark = work.stop == self._next_mark(request, work.start)
+        work.sequence.commit(request.tokens[work.start : work.stop], mark=mark)
+        request._known.extend(new)
+        request.output += new
+        if len(request.output) == request.max_new_tokens:
+            self.finish(request)
+
+    def finish(self, request: Request) -> None:
+        """End a request early, at a stop token or to cancel it. Issue any work of its that you still hold first."""
+        if not request.finished:
+            request.finished, request._work = True, None
+            self._pending -= 1
+            if request in self._running:
+                self._running.remove(request)
+            self._drop_pages(request)
+
+    def _longest_step(self, length: int) -> int:
+        geometry = self._cache._pool.geometry
+        needed = geometry.slabs_for(peak_pages(self._layout, length, 1)) * geometry.slab_bytes
+        if needed > geometry.size:
+            raise RequestTooLargeError(
+                f"a request that may reach {length + 1:,} tokens needs {format_size(needed)} of pages, and there are "
+                f"{format_size(geometry.size)}. Shorten it, or raise device_size to {enough(needed)}",
+                needed,
+            )
+        if (attended := attended_tokens(self._layout, length - 1, length)) > self._attended:
+            raise RequestTooLargeError(
+                f"a request that may reach {length + 1:,} tokens attends to {attended:,} at once. Shorten it, or raise "
+                f"max_attended_tokens from {self._attended:,} to {attended}",
+                attended,
+            )
+        step = self._tokens
+        while geometry.slabs_for(peak_pages(self._layout, length, step)) > geometry.slabs:
+            step //= 2
+        return step
+
+    def _plan(self, request: Request, budget: _Budget, step: list[Work]) -> bool:
+        """Add a running request's next chunk. False if younger requests must not be served before it."""
+        sequence = request._sequence
+        assert sequence is not None
+        start = sequence.history
+        room = min(budget.tokens, request._step, budget.attended - self._charge(start, start))
+        stop = min(start + room, len(request._known))
+        if self._has_states:
+            stop = min(stop, self._next_mark(request, start))
+        if not budget.requests or stop <= start:
+            return False
+        while True:
+            try:
+                sequence.resize(stop)
+                break
+            except OutOfPagesError:
+                victim = self._running[-1]
+                if self._no_evict or victim._work is not None or victim is self._running[0]:
+                    return False
+                self._preempt(victim)
+                if victim is request:
+                    return False
+        request._work = Work(request, sequence, start, stop, stop == len(request._known))
+        step.append(request._work)
+        budget.requests -= 1
+        budget.tokens -= stop - start
+        budget.attended -= self._charge(start, stop)
+        return True
+
+    def _charge(self, start: int, stop: int) -> int:
+        return attended_tokens(self._layout, start, stop)
+
+    def _next_mark(self, request: Request, start: int) -> int:
+        last = hit_limit(self._layout, request.prompt_tokens)
+        regular = start - start % self._mark_tokens + self._mark_tokens
+        return min(last, regular) if start < last else regular
+
+    def _preempt(self, request: Request) -> None:
+        self._waiting.appendleft(self._running.pop())
+        assert request._sequence is not None
+        if request._sequence.history and self._can_suspend(request._sequence):
+            request._sequence.suspend()
+            self._count(request, "suspended")
+        else:
+            self._recompute(request)
+
+    def _can_suspend(self, sequence: Sequence) -> bool:
+        """Whether the tiers that exist could hold all of it (guarantee 5)."""
+        pages = peak_pages(self._layout, sequence.history, 1)
+        size = sum(count * group.page_bytes for count, group in zip(pages, self._layout.groups, strict=True))
+        return size <= self._cache.store.room
+
+    def _recompute(self, request: Request) -> None:
+        if request._sequence is not None and request._sequence.history:
+            self._count(request, "recomputed")
+        self._drop_pages(request)
+
+    def _next_waiting(self) -> Request | None:
+        while self._waiting and self._waiting[0].finished:
+            self._waiting.popleft()
+        return self._waiting[0] if self._waiting else None
+
+    def _admit(self, request: Request, budget: _Budget, step: list[Work]) -> bool:
+        length = len(request._known)
+        if (
+            min(budget.requests, budget.tokens, self._resident - len(self._running)) < 1
+            or self._charge(length - 1, length) > budget.attended
+            or any(self._would_repeat(request, work) for work in step)
+            or not self._has_room(request)
+        ):
+            return False
+        try:
+            self._bring_in(request)
+        except OutOfPagesError:
+            return False
+        self._running.append(self._waiting.popleft())
+        return True
+
+    def _bring_in(self, request: Request) -> None:
+        if request._sequence is not None:
+            try:
+                return request._sequence.resume()
+            except PagesLostError:
+                self._recompute(request)
+        request._sequence = self._cache.open(request._known, priority=request.priority)
+        if "opened" not in request._events:
+            request._events.add("opened")
+            request.cached_tokens = request._sequence.history
+
+    def _would_repeat(self, request: Request, work: Work) -> bool:
+        """Whether this step computes a page of the request's own prompt, which it can reuse by waiting a step."""
+        end = (work.start // self._layout.hit_tokens + 1) * self._layout.hit_tokens
+        if self._has_states:
+            end = self._next_mark(work.request, work.start)
+        if request._sequence is not None or end > min(work.stop, len(request._known) - 1):
+            return False
+        at = end // self._layout.key_tokens - 1
+        return request._known.keys.chain[at] == work.request._known.keys.chain[at]
+
+    def _has_room(self, request: Request) -> bool:
+        pool = self._cache._pool
+        if self._no_evict:
+            peaks = [
+                peak_pages(self._layout, other.prompt_tokens + other.max_new_tokens - 1, other._step)
+                for other in (*self._running, request)
+            ]
+            return pool.geometry.slabs_for([sum(pages) for pages in zip(*peaks, strict=True)]) <= pool.geometry.slabs
+        known = request._known
+        wanted = peak_pages(self._layout, len(known), request._step)
+        for index, group in enumerate(self._layout.groups):  # Pages that others use already cost nothing.
+            for run in group.needed(hit_limit(self._layout, len(known))):
+                wanted[index] -= sum(1 for page in pool.index.find(known, index, run) if page and page.users)
+        return pool.has_room(wanted)
+
+    def _drop_pages(self, request: Request) -> None:
+        sequence, request._sequence = request._sequence, None
+        if sequence is not None:
+            sequence.close()
+
+    def _count(self, request: Request, event: Literal["suspended", "recomputed"]) -> None:
+        if event not in request._events:
+            request._events.add(event)
+            setattr(self, event, getattr(self, event) + 1)
+
+
+def check_count(name: str, value: object) -> int:
+    try:
+        count = operator.index(value)  # type: ignore[arg-type]
+    except TypeError:
+        count = 0
+    if count < 1 or isinstance(value, bool):
+        raise SettingsError(f"{name}: {value!r} is not a whole number of at least 1. Example: 64")
+    return count

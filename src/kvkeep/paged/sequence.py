@@ -1,0 +1,308 @@
+"""One sequence's lengths, status and pages."""
+
+import operator
+from itertools import groupby
+from typing import Literal, Self
+
+import numpy as np
+import numpy.typing as npt
+
+from kvkeep.core.keys import Tokens
+from kvkeep.core.retention import State
+from kvkeep.errors import PagesLostError
+from kvkeep.paged.claims import Claim, claim
+from kvkeep.paged.copies import Run
+from kvkeep.paged.index import Page
+from kvkeep.paged.pool import Pool
+from kvkeep.paged.prompt import Prompt, token_array
+from kvkeep.paged.reuse import Want, acquire
+from kvkeep.paged.table import Table
+
+Status = Literal["active", "suspended", "closed"]
+
+
+class Sequence:
+    """Made by `PagedCache.open` and by `fork`. It keeps `committed <= history <= capacity`, in tokens:
+
+    `capacity` have pages, `history` have their final KV in them, and `committed` are offered to other sequences.
+    A call that fails leaves the sequence as it was.
+    """
+
+    def __init__(
+        self,
+        pool: Pool,
+        peers: dict["Sequence", None],
+        prompt: Prompt,
+        runs: list[Run],
+        *,
+        committed: int,
+        history: int,
+        committing: bool,
+        priority: int,
+        eager: bool,
+    ) -> None:
+        self._pool = pool
+        self._peers = peers
+        self._prompt = prompt
+        self._layout = layout = prompt.keys.layout
+        self._states = [index for index, group in enumerate(layout.groups) if isinstance(group.retention, State)]
+        self._priority = priority
+        self._eager = eager and pool.copies.has_tiers
+        self._committed = self._offered = self._marked = committed
+        self._history = self._capacity = history
+        self._committing = committing
+        self._status: Status = "active"
+        self._tables = [Table() for _ in layout.groups]
+        self._latest: list[Page] = []
+        """The snapshots that the next ones will replace."""
+        self._held: list[Page] = []
+        self._wants: list[Want] = []
+        """While suspended: the pages that were in use, and where to find them again."""
+        self._install(runs)
+        peers[self] = None
+
+    @property
+    def committed(self) -> int:
+        return self._committed
+
+    @property
+    def history(self) -> int:
+        return self._history
+
+    @property
+    def capacity(self) -> int:
+        return self._capacity
+
+    @property
+    def status(self) -> Status:
+        return self._status
+
+    def table(self, group: int = 0) -> npt.NDArray[np.int32]:
+        """A group's page numbers by position, with -1 where the window has passed. A recurrent group has one page.
+
+        Any call that changes the cache may renumber pages, so read the tables of a step after all of its calls.
+        """
+        self._require("active")
+        table = self._tables[group]
+        numbers = table.numbers[: len(table.pages)]
+        numbers.flags.writeable = False
+        return numbers
+
+    def resize(self, capacity: int) -> None:
+        """Grow, or shrink as far as `history`. Raises OutOfPagesError if active sequences leave no room."""
+        self._require("active")
+        self._reconcile(self._committed, self._history, operator.index(capacity))
+
+    def advance(self, history: int) -> None:
+        """Declare that the work which writes the KV of the first `history` tokens has been issued."""
+        self._require("active")
+        if operator.index(history) < self._history:
+            raise ValueError(f"history cannot go back from {self._history} to {history}; keep drafts beyond it")
+        self._reconcile(self._committed, operator.index(history), self._capacity)
+
+    def commit(self, tokens: Tokens, *, mark: bool = False) -> None:
+        """Name the tokens that follow the committed ones, and so offer their pages for reuse.
+
+        If that reaches `history` at the end of a page, recurrent states are copied to snapshots, which replace the
+        previous ones. `mark` makes them stay, and has an eager cache save now: use it where requests will branch.
+        """
+        self._require("active")
+        if not self._committing:
+            raise RuntimeError("this sequence has stopped committing")
+        ids, start, prompt = token_array(tokens), self._committed, self._prompt
+        end = start + len(ids)
+        if end > self._history:
+            raise ValueError(f"cannot commit {end} tokens of a history of {self._history}; call advance first")
+        known = prompt.tokens[start:end]
+        if ids[: len(known)] != known:
+            raise ValueError(f"these are not the prompt's tokens from position {start} on")
+        prompt.extend(ids[len(known) :])
+        if end // self._layout.key_tokens > start // self._layout.key_tokens:
+            self._publish(start, end)
+        self._reconcile(end, self._history, self._capacity)
+        if self._states and end == self._history and end > start and not end % self._layout.hit_tokens:
+            self._snapshot()
+        if mark:
+            self._marked = end
+        chunk = self._pool.copies.chunk_tokens
+        if self._eager and (mark or end // chunk > self._offered // chunk):
+            self._save(self._offered, end if mark else end - end % chunk, snapshots=mark)
+
+    def stop_committing(self) -> None:
+        """Offer no further tokens, so that a window need not keep its pages until they are named."""
+        self._require("active")
+        self._committing = False
+        self._reconcile(self._committed, self._history, self._capacity)
+
+    def fork(self) -> "Sequence":
+        """A sequence with the same history, which shares the whole pages and copies the rest. For beams."""
+        self._require("active")
+        if self._committing and self._committed < self._history:
+            raise ValueError("commit the whole history, or stop committing, before a fork")
+        runs: list[Run] = []
+        for index, (table, kept) in enumerate(zip(self._tables, self._claims(self._history), strict=True)):
+            runs += [(index, first, pages) for first, pages in table.runs(kept)]
+        open_ends = [pages for group, first, pages in runs if self._can_change(group, first + len(pages) - 1)]
+        tails = self._pool.duplicate([pages.pop() for pages in open_ends])
+        self._pool.use(page for _, _, pages in runs for page in pages)
+        for pages, tail in zip(open_ends, tails, strict=True):
+            pages.append(tail)
+        return Sequence(
+            self._pool,
+            self._peers,
+            self._prompt.fork(),
+            runs,
+            committed=self._committed,
+            history=self._history,
+            committing=self._committing,
+            priority=self._priority,
+            eager=self._eager,
+        )
+
+    def suspend(self) -> None:
+        """Shrink to `history` and let others have the pages. They are saved only if and when that happens."""
+        self.resize(self._history)
+        private = self._prompt.private(self._history)
+        for group, table in enumerate(self._tables):
+            for first, pages in table.runs(table.claim):
+                for at, page in enumerate(pages, first):
+                    if page.prompt is None:
+                        self._pool.index.publish(private, group, at, [page])
+                    page.holds += 1
+                    page.saved = False  # A tier may have let it go since.
+                for prompt, members in groupby(pages, self._named_by):
+                    count = len(list(members))
+                    self._wants.append(Want(prompt, group, range(first, first + count)))
+                    first += count
+                self._held += pages
+        self._held.reverse()
+        self._status = "suspended"
+        self._reconcile(self._committed, self._history, self._capacity)
+
+    def resume(self) -> None:
+        """Get all of the pages back, or none.
+
+        Raises OutOfPagesError if there is no room now, and PagesLostError if a page was evicted and no tier has it.
+        """
+        self._require("suspended")
+        taken = acquire(self._pool, self._wants, [0] * len(self._tables), None)
+        if taken is None:
+            raise PagesLostError("pages of this suspended sequence were evicted and are in no tier; recompute it")
+        runs = [(want.group, want.run.start, pages) for want, pages in zip(self._wants, taken, strict=True)]
+        for want, pages in zip(self._wants, taken, strict=True):
+            for at, page in enumerate(pages if want.prompt.is_private else (), want.run.start):
+                if self._committing or self._can_change(want.group, at):  # Any other may be shared with a fork.
+                    self._pool.index.withdraw([page])
+                    page.saved = False
+        self._let_go()
+        self._status = "active"
+        self._install(runs)
+
+    def close(self) -> None:
+        """Give up the pages. Committed ones stay for reuse until their memory is needed."""
+        if self._status == "closed":
+            return
+        try:
+            if self._eager and self._pool.copies.store.is_open:
+                self._save(0, self._committed, snapshots=True, again=True)  # This also renews them in the tiers.
+        finally:
+            for group, table in zip(self._layout.groups, self._tables, strict=True):
+                at, tokens = divmod(self._committed, group.page_tokens)
+                tail = table.pages[at] if tokens and at < len(table.pages) else None
+                if tail is not None and tail.users == 1 and tail.prompt is None:
+                    self._pool.index.publish_tail(self._prompt, tail, self._committed)
+            self._status = "closed"
+            self._let_go()
+            self._reconcile(self._committed, self._history, self._capacity)
+            del self._peers[self]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _claims(self, capacity: int) -> list[Claim]:
+        facts = self._committed, self._history, capacity, self._committing, self._status == "active"
+        return [claim(group, *facts) for group in self._layout.groups]
+
+    def _reconcile(self, committed: int, history: int, capacity: int) -> None:
+        """Take on these lengths, and exactly the pages that they claim. Every change ends here."""
+        committing, active, tables = self._committing, self._status == "active", self._tables
+        claims = [claim(group, committed, history, capacity, committing, active) for group in self._layout.groups]
+        if claims != [table.claim for table in tables]:
+            wanted = [max(new.end - len(table.pages), 0) for new, table in zip(claims, tables, strict=True)]
+            if any(wanted):
+                for table, pages in zip(tables, self._pool.allocate(wanted), strict=True):
+                    table.put(len(table.pages), pages)
+            dropped = [table.narrow(new) for new, table in zip(claims, tables, strict=True)]
+            self._pool.release(_interleave(dropped), self._priority)
+        self._committed, self._history, self._capacity = committed, history, capacity
+
+    def _install(self, runs: list[Run]) -> None:
+        for group, first, pages in runs:
+            self._tables[group].put(first, pages)
+        for table, kept in zip(self._tables, self._claims(self._capacity), strict=True):
+            table.put(kept.end, [])  # A window of one token needs none of its last pages.
+        self._reconcile(self._committed, self._history, self._capacity)
+
+    def _publish(self, start: int, end: int) -> None:
+        for index, (group, table) in enumerate(zip(self._layout.groups, self._tables, strict=True)):
+            first = start // group.page_tokens
+            if index not in self._states and (pages := table.pages[first : end // group.page_tokens]):
+                ours = list(filter(None, pages))
+                for at, earlier in self._pool.index.publish(self._prompt, index, first, ours):
+                    self._pool.use([earlier])
+                    self._pool.release([ours[at - first]])
+                    table.put(at, [earlier])
+
+    def _snapshot(self) -> None:
+        """Copy the recurrent states, unless that has been done or there is no room."""
+        pool, groups = self._pool, self._layout.groups
+        places = {index: self._committed // groups[index].page_tokens - 1 for index in self._states}
+        new = [at for at, page in places.items() if not pool.index.find(self._prompt, at, range(page, page + 1))[0]]
+        if not new or not pool.has_room([int(index in new) for index in range(len(groups))]):
+            return
+        for page in self._latest:
+            if page.prompt is not None and (page.index + 1) * groups[page.group].page_tokens > self._marked:
+                pool.discard(page)
+        self._latest = pool.duplicate([page for index in new for page in self._tables[index].pages if page])
+        for page in self._latest:
+            pool.index.publish(self._prompt, page.group, places[page.group], [page])
+        pool.release(self._latest, self._priority)
+
+    def _save(self, start: int, end: int, *, snapshots: bool, again: bool = False) -> None:
+        runs = [
+            (index, range(start // group.page_tokens, end // group.page_tokens))
+            for index, group in enumerate(self._layout.groups)
+            if index not in self._states
+        ]
+        if snapshots:
+            runs += [
+                (page.group, range(page.index, page.index + 1)) for page in self._latest if page.prompt is not None
+            ]
+        self._pool.copies.save(self._prompt, runs, again=again)
+        self._offered = end
+
+    def _can_change(self, group: int, at: int) -> bool:
+        return group in self._states or at >= self._history // self._layout.groups[group].page_tokens
+
+    def _named_by(self, page: Page) -> Prompt:
+        return page.prompt if page.prompt is not None and page.prompt.is_private else self._prompt
+
+    def _let_go(self) -> None:
+        if self._held:
+            self._pool.let_go(self._held)
+        self._held, self._wants = [], []
+
+    def _require(self, status: Status) -> None:
+        if self._status != status:
+            raise RuntimeError(f"this sequence is {self._status}, not {status}")
+
+
+def _interleave(groups: list[list[Page]]) -> list[Page]:
+    """Merge the groups' pages evenly, so that eviction shortens a sequence in all of them at once."""
+    if len(groups) == 1:
+        return groups[0]
+    places = [(at / len(pages), page) for pages in groups for at, page in enumerate(pages)]
+    return [page for _, page in sorted(places, key=operator.itemgetter(0))]
