@@ -59,6 +59,40 @@ def run(
     answer(model, text, max_new_tokens=max_new_tokens, dtype=dtype, device=device, as_json=as_json, settings=settings)
 
 
+@app.command()
+def batch(
+    model: Annotated[str, typer.Argument(help="A model's name on the Hugging Face Hub, or its folder.")],
+    requests: Annotated[
+        Path, typer.Argument(help="JSON lines, each with a prompt or messages, and optionally id and max_new_tokens.")
+    ],
+    max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer, where a line gives none.")] = 256,
+    dtype: Annotated[
+        str, typer.Option(help="float32, bfloat16 or float16. auto: float32 on a CPU, else the model's own.")
+    ] = "auto",
+    device: Annotated[str, typer.Option(help="A torch device. auto: the accelerator, if there is one.")] = "auto",
+    device_size: Annotated[str, typer.Option(metavar="SIZE", help="Device memory for KV pages.")] = "auto",
+    max_batch_size: Annotated[int, typer.Option(min=1, help="Requests in one step.")] = 8,
+    kv_dtype: Annotated[str, typer.Option(help="fp8 halves 16-bit KV, and changes the answers a little.")] = "auto",
+    ram: Annotated[str | None, _setting("ram", "SIZE")] = None,
+    disk: Annotated[str | None, _setting("disk", "FOLDER")] = None,
+    disk_size: Annotated[str | None, _setting("disk_size", "SIZE")] = None,
+    policy: Annotated[str | None, _setting("policy", "NAME")] = None,
+    chunk_tokens: Annotated[str | None, _setting("chunk_tokens", "N")] = None,
+    timeout: Annotated[str | None, _setting("timeout", "SECONDS")] = None,
+) -> None:
+    """Answer many requests greedily, in batches, and print one JSON line for each, in their order."""
+    from kvkeep.cli.requests import read_requests
+
+    settings = {name: value for name, value in locals().items() if name in Settings.model_fields}
+    load_settings(**settings)
+    lines = read_requests(requests)
+    with explaining_extras():
+        from kvkeep.cli.batch import answer_all
+    options = {"device_size": device_size, "max_batch_size": max_batch_size, "kv_dtype": kv_dtype, **settings}
+    if not answer_all(model, lines, max_new_tokens=max_new_tokens, dtype=dtype, device=device, options=options):
+        raise typer.Exit(2)
+
+
 def main() -> None:
     """A user's mistake is one line and exit status 2."""
     log_to_stderr(logging.getLogger("kvkeep"))

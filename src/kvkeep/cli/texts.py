@@ -20,6 +20,10 @@ _MARKS = {
 }
 
 
+def encoding_of(data: bytes) -> str:
+    return next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8-sig")
+
+
 def read_text(path: Path) -> str:
     """UTF-8, or whatever a byte order mark says. Every kind of line ending becomes a newline."""
     try:
@@ -29,9 +33,8 @@ def read_text(path: Path) -> str:
         raise MistakeError(f"cannot read {path}: {error.strerror}") from None
     if len(data) > _MAX_BYTES:
         raise MistakeError(f"{path} is larger than {format_size(_MAX_BYTES)}, which is beyond any model's context")
-    encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8-sig")
     try:
-        text = io.StringIO(data.decode(encoding), newline=None).read()
+        text = io.StringIO(data.decode(encoding_of(data)), newline=None).read()
     except UnicodeDecodeError as error:
         raise MistakeError(f"{path} is not UTF-8 or UTF-16 text (see byte {error.start}); save it as UTF-8") from None
     if "\0" in text:

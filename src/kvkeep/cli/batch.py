@@ -1,0 +1,128 @@
+"""`kvkeep batch`: answer a file of requests."""
+
+import json
+import sys
+import time
+from collections import deque
+from typing import Any
+
+from jinja2 import TemplateError
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from kvkeep.cli.console import MistakeError, stderr
+from kvkeep.cli.models import choose_device, choose_dtype, load
+from kvkeep.cli.requests import Ask, Line
+from kvkeep.errors import UnsupportedError
+from kvkeep.integrations.transformers.engine.engine import Completion, Engine
+
+_LINE_SECONDS = 5.0
+"""Where standard error is no terminal, a plain line this often replaces the bar."""
+
+
+def answer_all(
+    name: str, lines: list[Line], *, max_new_tokens: int, dtype: str, device: str, options: dict[str, Any]
+) -> bool:
+    """Returns whether every line was answered."""
+    place = choose_device(device)
+    precision = choose_dtype(dtype, place)
+    tokenizer = load(AutoTokenizer, name)
+    model = load(AutoModelForCausalLM, name, dtype=precision).to(place)
+    try:
+        engine = Engine(model, **options)
+    except UnsupportedError as error:
+        raise MistakeError(f"cannot run {name} on pages: {error}") from None
+    waiting = deque(lines)
+    started: deque[tuple[Line, Completion | str]] = deque()
+    with engine, _Report(tokenizer, len(lines)) as report:
+        while waiting or started:
+            while waiting and engine.pending < 2 * options["max_batch_size"]:
+                line = waiting.popleft()
+                started.append((line, _submit(engine, tokenizer, line.ask, max_new_tokens)))
+                if isinstance(problem := started[-1][1], str):
+                    report.refuse(line, problem)
+            report.advance(sum(completion.finish_reason is not None for completion in engine.step()))
+            while started and (isinstance(outcome := started[0][1], str) or outcome.finish_reason):
+                report.write(*started.popleft())
+    stderr.print(report.summary())
+    return not report.refused
+
+
+def _submit(engine: Engine, tokenizer: Any, ask: Ask | str, max_new_tokens: int) -> Completion | str:
+    if isinstance(ask, str):
+        return ask
+    text = ask.prompt
+    if ask.messages is not None:
+        if not tokenizer.chat_template:
+            return "the model has no chat template, so give a prompt in place of messages"
+        try:
+            messages = [message.model_dump() for message in ask.messages]
+            text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+        except (TemplateError, TypeError, ValueError) as error:
+            return f"the model's chat template refuses these messages: {error}"
+    try:
+        tokens = tokenizer(text, add_special_tokens=ask.messages is None, verbose=False)["input_ids"]
+        return engine.submit(tokens, ask.max_new_tokens or max_new_tokens)
+    except ValueError as error:
+        return str(error)
+
+
+class _Report:
+    """Results on standard output, and progress on standard error."""
+
+    def __init__(self, tokenizer: Any, total: int) -> None:
+        self.refused = 0
+        self._tokenizer = tokenizer
+        self._total = total
+        self._done = self._read = self._reused = self._written = 0
+        self._start = time.monotonic()
+        self._due = self._start + _LINE_SECONDS
+        columns = TextColumn("Requests"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
+        self._bar = Progress(*columns, console=stderr, transient=True, redirect_stdout=False, refresh_per_second=4)
+        self._task = self._bar.add_task("", total=total)
+
+    def __enter__(self) -> "_Report":
+        if stderr.is_terminal:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if stderr.is_terminal:
+            self._bar.stop()
+
+    def refuse(self, line: Line, problem: str) -> None:
+        self.refused += 1
+        stderr.print(f"kvkeep: line {line.number}: {' '.join(problem.split())}")
+        self.advance(1)
+
+    def advance(self, requests: int) -> None:
+        self._done += requests
+        self._bar.update(self._task, completed=self._done)
+        if not stderr.is_terminal and time.monotonic() >= self._due:
+            self._due = time.monotonic() + _LINE_SECONDS
+            stderr.print(f"Requests: {self._done:,} of {self._total:,}")
+
+    def write(self, line: Line, outcome: Completion | str) -> None:
+        result: dict[str, Any] = {"line": line.number, "id": line.id}
+        if isinstance(outcome, str):
+            result["error"] = outcome
+        else:
+            result["text"] = self._tokenizer.decode(outcome.token_ids, skip_special_tokens=True)
+            result["prompt_tokens"], result["cached_tokens"] = outcome.prompt_tokens, outcome.cached_tokens
+            result["new_tokens"], result["finish_reason"] = len(outcome.token_ids), outcome.finish_reason
+            self._read += outcome.prompt_tokens
+            self._reused += outcome.cached_tokens
+            self._written += len(outcome.token_ids)
+        shares_screen = self._bar.live.is_started and sys.stdout.isatty()
+        if shares_screen:
+            self._bar.stop()
+        print(json.dumps(result), flush=True)
+        if shares_screen:
+            self._bar.start()
+
+    def summary(self) -> str:
+        return (
+            f"Answered {self._total - self.refused:,} of {self._total:,} requests in "
+            f"{time.monotonic() - self._start:.1f} s: reused {self._reused:,} of {self._read:,} prompt tokens, "
+            f"and generated {self._written:,}."
+        )

@@ -1,0 +1,1 @@
+"""`Engine`: transformers models on kvkeep's own pages."""

@@ -1,0 +1,31 @@
+"""How much memory an engine's pages and workspace get."""
+
+import torch
+
+from kvkeep.core.layout import Layout
+from kvkeep.core.retention import State
+from kvkeep.host.limits import available_memory
+from kvkeep.paged.claims import peak_pages
+from kvkeep.paged.geometry import Geometry
+
+
+def auto_size(layout: Layout, device: torch.device, batch: int, context: int, step: int) -> int:
+    """Enough for a full batch at the model's longest, within a quarter of free host or half of free device memory."""
+    geometry = Geometry.plan(layout, 0)
+    full = geometry.slabs_for([batch * pages for pages in peak_pages(layout, context, step)]) * geometry.slab_bytes
+    free = available_memory() // 4 if device.type == "cpu" else torch.accelerator.get_memory_info(device)[0] // 2
+    return min(full, free)
+
+
+def workspace_tokens(geometry: Geometry, batch: int, context: int, step: int, attended: int | None) -> list[int]:
+    """By attention group, the tokens that one pass may attend to.
+
+    That is never the new tokens alone: one new token after a reused prefix attends to all of it (guarantee 6).
+    """
+    tokens = []
+    for index, group in enumerate(geometry.layout.groups):
+        if not isinstance(group.retention, State):
+            longest = min(context, group.retention.lookback + step)
+            held = geometry.page_count(index) * group.page_tokens
+            tokens.append(min(batch * longest, held if attended is None else attended))
+    return tokens

@@ -1,0 +1,42 @@
+"""Compare an engine's answers with those of plain `generate`, one prompt at a time."""
+
+import pytest
+import torch
+
+from kvkeep import Engine, RequestTooLargeError
+from tests.support.models import generate, log_probabilities, text
+
+
+def ids(length, seed=0):
+    return text(length, seed)[0].tolist()
+
+
+def alone(model, prompt, new):
+    """Tokens and their log-probabilities."""
+    out = generate(model, torch.tensor([prompt], device=model.device), new)
+    tokens = out.sequences[0, len(prompt) :]
+    return tokens.tolist(), log_probabilities(out)[:, 0].gather(1, tokens[:, None])[:, 0].tolist()
+
+
+def assert_answers(completions, expected, tolerance=2e-4):
+    assert [done.token_ids for done in completions] == [tokens for tokens, _ in expected]
+    for done, (_, logprobs) in zip(completions, expected, strict=True):
+        assert done.logprobs == pytest.approx(logprobs, abs=tolerance)
+
+
+def least_size(model, tokens, **options):
+    """The bytes that one request of this length needs, as an engine with too few says."""
+    for power in range(10, 30):
+        try:
+            with Engine(model, device_size=f"{1 << power}B", ram=0, disk="off", **options) as engine:
+                engine.submit(ids(tokens - 1), 1)
+        except RequestTooLargeError as error:
+            return error.needed
+        except ValueError:
+            continue
+        return 1 << power
+
+
+def check_each_step(engine, monkeypatch):
+    step = engine.step
+    monkeypatch.setattr(engine, "step", lambda: (step(), engine._cache.check())[0])
