@@ -144,3 +144,8 @@ def answer(prompt, count):
     for _ in range(count):
         tokens.append(next_token(tokens))
     return tokens[len(prompt) :]
+
+
+class RefusingPinner:
+    def pin(self, address, size):
+        raise OSError("no memory may be locked")

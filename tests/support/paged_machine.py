@@ -62,7 +62,7 @@ class PagedMachine(RuleBasedStateMachine):
     def may_fail(self):
         def facts():
             sequences = [
-                (s.status, s.committed, s.history, s.capacity, [(t.claim, t.pages[:]) for t in s._tables])
+                (s.status, s.committed, s.history, s.capacity, [table.pages[:] for table in s._tables])
                 for s in self.cache._sequences
             ]
             return sequences, [list(queue) for queue in self.cache._pool.queues.values() if queue]

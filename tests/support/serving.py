@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from kvkeep import Engine, RequestTooLargeError
+from kvkeep import Engine
+from kvkeep.paged.claims import peak_pages
 from tests.support.models import generate, log_probabilities, text
 
 
@@ -24,17 +25,11 @@ def assert_answers(completions, expected, tolerance=2e-4):
         assert done.logprobs == pytest.approx(logprobs, abs=tolerance)
 
 
-def least_size(model, tokens, **options):
-    """The bytes that one request of this length needs, as an engine with too few says."""
-    for power in range(10, 30):
-        try:
-            with Engine(model, device_size=f"{1 << power}B", ram=0, disk="off", **options) as engine:
-                engine.submit(ids(tokens - 1), 1)
-        except RequestTooLargeError as error:
-            return error.needed
-        except ValueError:
-            continue
-        return 1 << power
+def least_size(model, tokens):
+    """The bytes of pages that one request of this length needs."""
+    with Engine(model, device_size="1MiB", ram=0, disk="off") as engine:
+        geometry = engine._cache._pool.geometry
+    return geometry.slabs_for(peak_pages(geometry.layout, tokens, 1)) * geometry.slab_bytes
 
 
 def check_each_step(engine, monkeypatch):

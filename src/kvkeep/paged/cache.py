@@ -94,7 +94,7 @@ class PagedCache:
         Idle pages of a lower `priority`, from 0 to 100, are evicted first.
         Raises OutOfPagesError if there is no room for the hit.
         """
-        prompt = self._hashed(tokens).fork()
+        prompt = self._hashed(tokens)
         check_priority(priority)
         hit, runs = reuse.take_hit(self._pool, prompt)
         return Sequence(
@@ -166,9 +166,9 @@ class PagedCache:
             raise RuntimeError("this cache is closed")
 
 
-def _renumber(sequences: dict[Sequence, None], group: int, moved: dict[int, int]) -> None:
+def _renumber(sequences: dict[Sequence, None], group: int) -> None:
     for sequence in sequences:
-        sequence._tables[group].renumber(moved)
+        sequence._tables[group].changed(0)
 
 
 def check_priority(priority: int) -> None:

@@ -8,41 +8,46 @@
 A recurrent group has one page, which the engine updates in place.
 """
 
-from typing import NamedTuple
+from kvkeep.core.layout import Layout
+from kvkeep.core.retention import Full, State
 
-from kvkeep.core.layout import Group, Layout
-from kvkeep.core.retention import State
-
-
-class Claim(NamedTuple):
-    """A group's pages below `end`, less those from `sinks` up to `first`."""
-
-    sinks: int
-    first: int
-    end: int
-
-    def runs(self) -> list[range]:
-        runs = [range(self.end)] if self.first <= self.sinks else [range(self.sinks), range(self.first, self.end)]
-        return [run for run in runs if run]
+Claim = tuple[int, int, int]
+"""(sinks, first, end): a group's pages below `end`, less those from `sinks` up to `first`."""
 
 
-NOTHING = Claim(0, 0, 0)
-_LIVE_STATE = Claim(0, 0, 1)
+class Rules:
+    """A layout's retentions, as plain numbers: `claims` runs several times for each token of each sequence."""
+
+    def __init__(self, layout: Layout) -> None:
+        groups = layout.groups
+        self.states = [index for index, group in enumerate(groups) if isinstance(group.retention, State)]
+        self.paged = [(index, group.page_tokens) for index, group in enumerate(groups) if index not in self.states]
+        """The other groups, with their tokens a page."""
+        self.only_full = all(isinstance(group.retention, Full) for group in groups)
+        self._groups = [
+            (index in self.states, g.page_tokens, g.retention.lookback, -(-g.retention.sinks // g.page_tokens))
+            for index, g in enumerate(groups)
+        ]
+
+    def claims(self, committed: int, history: int, capacity: int, committing: bool, active: bool) -> list[Claim]:
+        if not 0 <= committed <= history <= capacity:
+            raise ValueError(
+                f"a sequence needs 0 <= committed <= history <= capacity, not {committed}, {history} and {capacity}"
+            )
+        claims = []
+        for is_state, tokens, lookback, sinks in self._groups:
+            if is_state or not active:
+                claims.append((0, 0, int(active)))
+                continue
+            edge = history - lookback if history > lookback else 0
+            first = committed if committing and committed < edge else edge
+            claims.append((sinks, first // tokens, -(-capacity // tokens)))
+        return claims
 
 
-def claim(group: Group, committed: int, history: int, capacity: int, committing: bool, active: bool) -> Claim:
-    if not 0 <= committed <= history <= capacity:
-        raise ValueError(
-            f"a sequence needs 0 <= committed <= history <= capacity, not {committed}, {history} and {capacity}"
-        )
-    if not active:
-        return NOTHING
-    retention, tokens = group.retention, group.page_tokens
-    if isinstance(retention, State):
-        return _LIVE_STATE
-    edge = max(history - retention.lookback, 0)
-    first = (min(edge, committed) if committing else edge) // tokens
-    return Claim(-(-retention.sinks // tokens), first, -(-capacity // tokens))
+def runs_of(claim: Claim) -> list[range]:
+    sinks, first, end = claim
+    return [run for run in ([range(end)] if first <= sinks else [range(sinks), range(first, end)]) if run]
 
 
 def peak_pages(layout: Layout, length: int, step: int) -> list[int]:

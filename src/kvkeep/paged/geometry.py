@@ -59,4 +59,7 @@ class Geometry:
 
     def slabs_for(self, pages: Sequence[int]) -> int:
         """The slabs that hold this many pages of each group."""
-        return sum([-(-count // each) for count, each in zip(pages, self.slab_pages, strict=True)])
+        slabs = 0
+        for group, each in enumerate(self.slab_pages):
+            slabs += -(-pages[group] // each)
+        return slabs

@@ -59,70 +59,87 @@ class Page:
 
 
 class PageIndex:
-    """Whole pages by key. With `partial`, also every page by the key before it, to match its first tokens."""
+    """Whole pages by key. With `partial`, pages are also found by the page before them, to match their first tokens.
+
+    Mostly that costs nothing: a page's own prompt names the one after it. Only branches are listed, in `by_parent`.
+    """
 
     def __init__(self, layout: Layout, partial: bool) -> None:
         self._page_tokens = [group.page_tokens for group in layout.groups]
         self.partial = partial and not any(isinstance(group.retention, State) for group in layout.groups)
         self.by_key: list[dict[Key, Page]] = [{} for _ in layout.groups]
-        self.by_parent: list[dict[Key, tuple[Page, ...]]] = [{} for _ in layout.groups]
+        self.by_parent: list[dict[Key, list[Page]]] = [{} for _ in layout.groups]
 
     def find(self, prompt: Prompt, group: int, run: range) -> list[Page | None]:
         return list(map(self.by_key[group].get, prompt.keys.pages(group, run)))
 
     def publish(self, prompt: Prompt, group: int, first: int, pages: Sequence[Page]) -> list[tuple[int, Page]]:
         """List whole pages, from page `first` of a prompt on. Returns those that were there already, by position."""
-        by_key, by_parent, tokens = self.by_key[group], self.by_parent[group], self._page_tokens[group]
-        parent = prompt.key_before(group, first) if self.partial else None
-        run = range(first, first + len(pages))
-        earlier = []
-        for index, key, page in zip(run, prompt.keys.pages(group, run), pages, strict=True):
-            listed = by_key.setdefault(key, page)
+        add, tokens = self.by_key[group].setdefault, self._page_tokens[group]
+        earlier, index, branches = [], first, True
+        for key in prompt.keys.pages(group, range(first, first + len(pages))):
+            page = pages[index - first]
+            listed = add(key, page)
             if listed is page:
-                page.prompt, page.index, page.key, page.tokens = prompt, index, key, tokens
-                if parent is not None:
-                    page.parent, alone = parent, (page,)
-                    siblings = by_parent.setdefault(parent, alone)
-                    if siblings is not alone:
-                        by_parent[parent] = (page, *siblings[: _SIBLINGS - 1])
+                page.prompt = prompt
+                page.index = index
+                page.key = key
+                page.tokens = tokens
+                if branches:
+                    self._list_branch(prompt, page)
+                    branches = False
             else:
                 earlier.append((index, listed))
-            parent = parent and key
+                branches = True
+            index += 1
         return earlier
 
     def publish_tail(self, prompt: Prompt, page: Page, length: int) -> None:
         """List the unfinished last page of `length` tokens, unless another page has all that it has."""
-        group = page.group
-        index, tokens = divmod(length, self._page_tokens[group])
-        parent = prompt.key_before(group, index) if self.partial else None
-        if parent is not None and self.closest(prompt, group, index)[0] < tokens:
-            page.prompt, page.index, page.parent, page.tokens = prompt, index, parent, tokens
-            self.by_parent[group][parent] = (page, *self.by_parent[group].get(parent, ())[: _SIBLINGS - 1])
+        index, tokens = divmod(length, self._page_tokens[page.group])
+        if self.partial and prompt.root and self.closest(prompt, page.group, index)[0] < tokens:
+            page.prompt, page.index, page.tokens = prompt, index, tokens
+            self._list_branch(prompt, page)
 
     def withdraw(self, pages: Iterable[Page]) -> None:
+        by_key = self.by_key
         for page in pages:
             if page.key is not None:
-                del self.by_key[page.group][page.key]
+                del by_key[page.group][page.key]
             if page.parent is not None:
-                by_parent = self.by_parent[page.group]
-                siblings = by_parent.pop(page.parent, ())
-                if (len(siblings) != 1 or siblings[0] is not page) and siblings:
-                    by_parent[page.parent] = tuple([other for other in siblings if other is not page])
+                siblings = self.by_parent[page.group][page.parent]
+                siblings.remove(page)
+                if not siblings:
+                    del self.by_parent[page.group][page.parent]
             page.prompt = page.key = page.parent = None
 
     def closest(self, prompt: Prompt, group: int, index: int) -> tuple[int, Page | None]:
         """The page that shares the most leading tokens with page `index` of a prompt, and how many."""
-        parent = prompt.key_before(group, index)
-        start = index * self._page_tokens[group]
-        wanted = prompt.tokens[start : start + self._page_tokens[group]]
+        parent, tokens = prompt.key_before(group, index), self._page_tokens[group]
+        start = index * tokens
+        if parent is None or start >= len(prompt.tokens):
+            return 0, None
+        leading = prompt.tokens[start]
+        candidates = self.by_parent[group].get(parent, [])
+        before = self.by_key[group].get(parent)
+        theirs = before.prompt if before else None
+        if theirs and theirs.root and start + tokens <= len(theirs.tokens) and theirs.tokens[start] == leading:
+            candidates = [*candidates, *filter(None, self.find(theirs, group, range(index, index + 1)))]
         most, best = 0, None
-        for page in self.by_parent[group].get(parent, ()) if parent else ():
-            assert page.prompt is not None
-            shared = 0
-            for ours, theirs in zip(wanted, page.prompt.tokens[start : start + page.tokens], strict=False):
-                if ours != theirs:
-                    break
-                shared += 1
-            if shared > most:
-                most, best = shared, page
+        for page in candidates:
+            if page.prompt is not None and page.prompt.tokens[start] == leading:
+                end, shared = min(start + page.tokens, len(prompt.tokens)), 1
+                while start + shared < end and page.prompt.tokens[start + shared] == prompt.tokens[start + shared]:
+                    shared += 1
+                if shared > most:
+                    most, best = shared, page
         return most, best
+
+    def _list_branch(self, prompt: Prompt, page: Page) -> None:
+        parent = prompt.key_before(page.group, page.index) if self.partial else None
+        if parent is not None:
+            page.parent = parent
+            siblings = self.by_parent[page.group].setdefault(parent, [])
+            siblings.append(page)
+            if len(siblings) > _SIBLINGS:
+                siblings.pop(0).parent = None

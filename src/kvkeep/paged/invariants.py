@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from kvkeep.core.retention import State
+from kvkeep.paged.claims import runs_of
 from kvkeep.paged.index import GONE, Page
 from kvkeep.paged.pool import DRAINING, HELD, Pool
 from kvkeep.paged.sequence import Sequence
@@ -36,13 +37,15 @@ def _check_sequence(sequence: Sequence) -> list[Page]:
     _require(sequence.committed <= sequence.history <= sequence.capacity, "a sequence's lengths are out of order")
     _require(sequence.status == "suspended" or not sequence._held, "an active sequence has holds")
     used = []
-    for index, (table, claim) in enumerate(zip(sequence._tables, sequence._claims(sequence.capacity), strict=True)):
+    lengths = sequence.committed, sequence.history, sequence.capacity
+    claims = sequence._rules.claims(*lengths, sequence._committing, sequence.status == "active")
+    for index, (table, claim) in enumerate(zip(sequence._tables, claims, strict=True)):
         group = sequence._layout.groups[index]
-        places = [at for run in claim.runs() for at in run]
+        places = [at for run in runs_of(claim) for at in run]
         pages = [table.pages[at] for at in places if at < len(table.pages)]
-        exact = len(table.pages) == claim.end and all(pages) and table.pages.count(None) == claim.end - len(places)
+        exact = len(table.pages) == claim[2] and all(pages) and table.pages.count(None) == claim[2] - len(places)
         _require(exact, "a sequence does not hold exactly what its retention needs")
-        numbers = table.numbers[: claim.end]
+        numbers = table.numbers()
         _require(int((numbers != GONE).sum()) == len(places), "a page table lists a page that is gone")
         committed = 0 if isinstance(group.retention, State) else sequence.committed // group.page_tokens
         for at, page in zip(places, filter(None, pages), strict=True):

@@ -2,10 +2,12 @@
 
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from itertools import chain
+from itertools import chain, islice
+from operator import add
 
 from kvkeep.errors import OutOfPagesError
 from kvkeep.paged.arena import Arena
+from kvkeep.paged.claims import Rules
 from kvkeep.paged.copies import Copies
 from kvkeep.paged.geometry import Geometry
 from kvkeep.paged.index import GONE, Page, PageIndex
@@ -22,7 +24,7 @@ class Pool:
     """Idle pages wait in one queue for each priority, the least recently used first, whatever their group.
 
     Whether pages can be had is plain arithmetic on the pages in use. That holds because the pool moves pages out of a
-    slab when another group needs it; `on_move` is then given the group, and the new number for each old one.
+    slab when another group needs it; `on_move` is given the group if that renumbers a page in use.
     """
 
     def __init__(
@@ -31,9 +33,10 @@ class Pool:
         arena: Arena,
         index: PageIndex,
         copies: Copies,
-        on_move: Callable[[int, dict[int, int]], None],
+        on_move: Callable[[int], None],
     ) -> None:
         self.geometry = geometry
+        self.rules = Rules(geometry.layout)
         self.arena = arena
         self.index = index
         self.copies = copies
@@ -42,14 +45,13 @@ class Pool:
         self.present = [0] * len(geometry.slab_pages)
         """By group: the pages in use, and all pages."""
         self.queues: defaultdict[int, OrderedDict[Page, None]] = defaultdict(OrderedDict)
-        self._movable: list[dict[int, Page]] = [{} for _ in geometry.slab_pages]
+        self._movable: dict[int, dict[int, Page]] = {at: {} for at, each in enumerate(geometry.slab_pages) if each > 1}
         """By number, the pages of the groups that have several in a slab."""
         self._on_move = on_move
 
     def has_room(self, wanted: Sequence[int]) -> bool:
         """Whether this many more pages of each group can be in use."""
-        pages = [used + more for used, more in zip(self.used, wanted, strict=True)]
-        return self.geometry.slabs_for(pages) <= self.geometry.slabs
+        return self.geometry.slabs_for(list(map(add, self.used, wanted))) <= self.geometry.slabs
 
     def check_room(self, wanted: Sequence[int]) -> None:
         if not self.has_room(wanted):
@@ -61,18 +63,19 @@ class Pool:
     def allocate(self, wanted: list[int]) -> list[list[Page]]:
         """New pages for each group, each with one user. Their bytes are undefined."""
         self.check_room(wanted)
-        self._sweep()
-        if self.slots.slabs_lacking(wanted) > 0:
-            self._evict(wanted)
-            while self.slots.slabs_lacking(wanted) > 0:
-                self._vacate(wanted)
+        if self.copies.in_flight or self.queues[DRAINING]:
+            self.copies.collect()
+            self._drop([page for page in self.queues[DRAINING] if not page.copies])
+        self._evict(wanted)
+        while self._movable and self.slots.slabs_lacking(wanted) > 0:
+            self._vacate(wanted)
         fresh = []
         for group, count in enumerate(wanted):
             numbers = self.slots.take(group, count)
             fresh.append([Page(group, number) for number in numbers])
             self.used[group] += count
             self.present[group] += count
-            if self.geometry.slab_pages[group] > 1:
+            if group in self._movable:
                 self._movable[group].update(zip(numbers, fresh[-1], strict=True))
         return fresh
 
@@ -146,26 +149,20 @@ class Pool:
                 unwanted.append(page)
         self._free(unwanted)
 
-    def _sweep(self) -> None:
-        if self.copies.in_flight:
-            self.copies.collect()
-        if draining := self.queues.get(DRAINING):
-            self._drop([page for page in draining if not page.copies])
-
     def _evict(self, wanted: list[int]) -> None:
-        counts = [present + more for present, more in zip(self.present, wanted, strict=True)]
+        counts = list(map(add, self.present, wanted))
         excess = self.geometry.slabs_for(counts) - self.geometry.slabs
-        slab_pages, victims = self.geometry.slab_pages, []
-        for page in chain.from_iterable(self.queues[rank] for rank in sorted(self.queues)):
-            if excess <= 0:
-                break
-            victims.append(page)
-            group = page.group
-            counts[group] -= 1
-            if not counts[group] % slab_pages[group]:
-                excess -= 1
-        self.copies.save_pages(victims)
-        self.copies.free_up(victims)
+        if excess <= 0:
+            return
+        idle = chain.from_iterable(map(self.queues.__getitem__, sorted(self.queues)))
+        victims = list(islice(idle, 0 if self._movable else excess))
+        while self._movable and excess:  # Only the page that leaves a group with whole slabs frees one.
+            victims.append(page := next(idle))
+            counts[page.group] -= 1
+            excess -= not counts[page.group] % self.geometry.slab_pages[page.group]
+        if self.copies.has_tiers:
+            self.copies.save_pages(victims)
+            self.copies.free_up(victims)
         self._drop(victims)
 
     def _vacate(self, wanted: list[int]) -> None:
@@ -180,8 +177,8 @@ class Pool:
         for source, target in zip(sources, targets, strict=True):
             page = movable[target] = movable.pop(source)
             page.number = target
-        if moved := {old: new for old, new in zip(sources, targets, strict=True) if movable[new].users}:
-            self._on_move(group, moved)
+        if any(movable[number].users for number in targets):
+            self._on_move(group)
 
     def _drop(self, idle: list[Page]) -> None:
         for page in idle:
@@ -190,13 +187,12 @@ class Pool:
         self._free(idle)
 
     def _free(self, pages: list[Page]) -> None:
-        numbers: list[list[int]] = [[] for _ in self.present]
+        for group in range(len(self.present)):
+            numbers = [page.number for page in pages if page.group == group]
+            self.present[group] -= len(numbers)
+            self.slots.give_back(group, numbers)
+            if group in self._movable:
+                for number in numbers:
+                    del self._movable[group][number]
         for page in pages:
-            numbers[page.group].append(page.number)
             page.number = GONE
-        for group, freed in enumerate(numbers):
-            self.present[group] -= len(freed)
-            self.slots.give_back(group, freed)
-            if movable := self._movable[group]:
-                for number in freed:
-                    del movable[number]

@@ -12,10 +12,12 @@ from kvkeep.core.layout import Layout
 
 
 def token_array(tokens: Tokens) -> "array[int]":
+    if type(tokens) is array and tokens.typecode == "I":
+        return tokens[:]
     try:
         if isinstance(tokens, str | bytes | bytearray):
             raise TypeError
-        return array("I", tokens.tolist() if hasattr(tokens, "tolist") and not isinstance(tokens, array) else tokens)
+        return array("I", tokens.tolist() if hasattr(tokens, "tolist") else tokens)
     except (TypeError, OverflowError):
         raise ValueError("tokens must be one flat sequence of integers from 0 to 2**32 - 1") from None
 
@@ -52,9 +54,7 @@ class Prompt:
 
     def extend(self, tokens: "array[int]") -> None:
         self.tokens += tokens
-        step = self.keys.layout.key_tokens
-        if len(self.tokens) // step > len(self.keys.chain):
-            self.keys.extend(self.tokens[len(self.keys) : len(self.tokens) // step * step])
+        self.keys.extend(tokens)
 
     def fork(self) -> "Prompt":
         return Prompt(self.keys.fork(), self.tokens[:], self.root)
@@ -67,4 +67,7 @@ class Prompt:
 
     def key_before(self, group: int, index: int) -> Key | None:
         """What a page must follow to match this prompt's page `index` in part."""
-        return self.keys.pages(group, range(index - 1, index))[0] if index and self.root else self.root
+        layout = self.keys.layout
+        if index and self.root:
+            return self.keys.chain[index * layout.groups[group].page_tokens // layout.key_tokens - 1]
+        return self.root

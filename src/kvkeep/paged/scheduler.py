@@ -128,13 +128,12 @@ class Scheduler:
     def step(self) -> list[Work]:
         """The next step's work, with its pages in place. Requests whose work is not complete sit it out."""
         step: list[Work] = []
-        budget = _Budget(self._batch, self._tokens, self._attended)
-        served = all(self._plan(request, budget, step) for request in self._running if request._work is None)
-        while (request := self._next_waiting()) is not None and served and self._admit(request, budget, step):
-            served = self._plan(request, budget, step)
-        if request is not None and served and "prefetched" not in request._events and self._has_room(request):
-            request._events.add("prefetched")
-            self._cache.prefetch(request._known, priority=request.priority)
+        try:
+            self._fill(step, _Budget(self._batch, self._tokens, self._attended))
+        except BaseException:
+            for work in step:
+                work.request._work = None
+            raise
         if self._pending and not step and not any(request._work for request in self._running):
             raise OutOfPagesError("sequences that this scheduler does not manage leave no room for its oldest request")
         return step
@@ -166,6 +165,16 @@ class Scheduler:
             if request in self._running:
                 self._running.remove(request)
             self._drop_pages(request)
+
+    def _fill(self, step: list[Work], budget: _Budget) -> None:
+        if not all(self._plan(request, budget, step) for request in self._running if request._work is None):
+            return
+        while (request := self._next_waiting()) is not None and self._admit(request, budget, step):
+            if not self._plan(request, budget, step):
+                return
+        if request is not None and "prefetched" not in request._events and self._has_room(request):
+            request._events.add("prefetched")
+            self._cache.prefetch(request._known, priority=request.priority)
 
     def _longest_step(self, length: int) -> int:
         geometry = self._cache._pool.geometry

@@ -8,9 +8,8 @@ import numpy as np
 import numpy.typing as npt
 
 from kvkeep.core.keys import Tokens
-from kvkeep.core.retention import State
 from kvkeep.errors import PagesLostError
-from kvkeep.paged.claims import Claim, claim
+from kvkeep.paged.claims import Claim
 from kvkeep.paged.copies import Run
 from kvkeep.paged.index import Page
 from kvkeep.paged.pool import Pool
@@ -44,15 +43,17 @@ class Sequence:
         self._pool = pool
         self._peers = peers
         self._prompt = prompt
-        self._layout = layout = prompt.keys.layout
-        self._states = [index for index, group in enumerate(layout.groups) if isinstance(group.retention, State)]
+        self._owns_prompt = False
+        self._layout = prompt.keys.layout
+        self._rules = pool.rules
         self._priority = priority
         self._eager = eager and pool.copies.has_tiers
         self._committed = self._offered = self._marked = committed
         self._history = self._capacity = history
         self._committing = committing
         self._status: Status = "active"
-        self._tables = [Table() for _ in layout.groups]
+        self._tables = [Table() for _ in self._layout.groups]
+        self._claims: list[Claim] = []
         self._latest: list[Page] = []
         """The snapshots that the next ones will replace."""
         self._held: list[Page] = []
@@ -83,10 +84,7 @@ class Sequence:
         Any call that changes the cache may renumber pages, so read the tables of a step after all of its calls.
         """
         self._require("active")
-        table = self._tables[group]
-        numbers = table.numbers[: len(table.pages)]
-        numbers.flags.writeable = False
-        return numbers
+        return self._tables[group].numbers()
 
     def resize(self, capacity: int) -> None:
         """Grow, or shrink as far as `history`. Raises OutOfPagesError if active sequences leave no room."""
@@ -96,9 +94,10 @@ class Sequence:
     def advance(self, history: int) -> None:
         """Declare that the work which writes the KV of the first `history` tokens has been issued."""
         self._require("active")
-        if operator.index(history) < self._history:
+        history = operator.index(history)
+        if history < self._history:
             raise ValueError(f"history cannot go back from {self._history} to {history}; keep drafts beyond it")
-        self._reconcile(self._committed, operator.index(history), self._capacity)
+        self._reconcile(self._committed, history, self._capacity)
 
     def commit(self, tokens: Tokens, *, mark: bool = False) -> None:
         """Name the tokens that follow the committed ones, and so offer their pages for reuse.
@@ -114,19 +113,21 @@ class Sequence:
         if end > self._history:
             raise ValueError(f"cannot commit {end} tokens of a history of {self._history}; call advance first")
         known = prompt.tokens[start:end]
-        if ids[: len(known)] != known:
+        if not ids.tobytes().startswith(known):
             raise ValueError(f"these are not the prompt's tokens from position {start} on")
-        prompt.extend(ids[len(known) :])
+        if len(ids) > len(known):
+            if not self._owns_prompt:
+                self._prompt, self._owns_prompt = prompt.fork(), True
+            self._prompt.extend(ids[len(known) :])
         if end // self._layout.key_tokens > start // self._layout.key_tokens:
             self._publish(start, end)
         self._reconcile(end, self._history, self._capacity)
-        if self._states and end == self._history and end > start and not end % self._layout.hit_tokens:
+        if self._rules.states and end == self._history and end > start and not end % self._layout.hit_tokens:
             self._snapshot()
         if mark:
             self._marked = end
-        chunk = self._pool.copies.chunk_tokens
-        if self._eager and (mark or end // chunk > self._offered // chunk):
-            self._save(self._offered, end if mark else end - end % chunk, snapshots=mark)
+        if self._eager and (upto := end if mark else end - end % self._pool.copies.chunk_tokens) > self._offered:
+            self._save(self._offered, upto, snapshots=mark)
 
     def stop_committing(self) -> None:
         """Offer no further tokens, so that a window need not keep its pages until they are named."""
@@ -140,8 +141,9 @@ class Sequence:
         if self._committing and self._committed < self._history:
             raise ValueError("commit the whole history, or stop committing, before a fork")
         runs: list[Run] = []
-        for index, (table, kept) in enumerate(zip(self._tables, self._claims(self._history), strict=True)):
-            runs += [(index, first, pages) for first, pages in table.runs(kept)]
+        claims = self._rules.claims(self._committed, self._history, self._history, self._committing, True)
+        for index, table in enumerate(self._tables):
+            runs += [(index, first, pages) for first, pages in table.runs(claims[index])]
         open_ends = [pages for group, first, pages in runs if self._can_change(group, first + len(pages) - 1)]
         tails = self._pool.duplicate([pages.pop() for pages in open_ends])
         self._pool.use(page for _, _, pages in runs for page in pages)
@@ -164,7 +166,7 @@ class Sequence:
         self.resize(self._history)
         private = self._prompt.private(self._history)
         for group, table in enumerate(self._tables):
-            for first, pages in table.runs(table.claim):
+            for first, pages in table.runs(self._claims[group]):
                 for at, page in enumerate(pages, first):
                     if page.prompt is None:
                         self._pool.index.publish(private, group, at, [page])
@@ -172,7 +174,7 @@ class Sequence:
                     page.saved = False  # A tier may have let it go since.
                 for prompt, members in groupby(pages, self._named_by):
                     count = len(list(members))
-                    self._wants.append(Want(prompt, group, range(first, first + count)))
+                    self._wants.append((prompt, group, range(first, first + count)))
                     first += count
                 self._held += pages
         self._held.reverse()
@@ -185,13 +187,12 @@ class Sequence:
         Raises OutOfPagesError if there is no room now, and PagesLostError if a page was evicted and no tier has it.
         """
         self._require("suspended")
-        taken = acquire(self._pool, self._wants, [0] * len(self._tables), None)
-        if taken is None:
+        runs = acquire(self._pool, self._wants, [0] * len(self._tables), None)
+        if runs is None:
             raise PagesLostError("pages of this suspended sequence were evicted and are in no tier; recompute it")
-        runs = [(want.group, want.run.start, pages) for want, pages in zip(self._wants, taken, strict=True)]
-        for want, pages in zip(self._wants, taken, strict=True):
-            for at, page in enumerate(pages if want.prompt.is_private else (), want.run.start):
-                if self._committing or self._can_change(want.group, at):  # Any other may be shared with a fork.
+        for (prompt, _, _), (group, first, pages) in zip(self._wants, runs, strict=True):
+            for at, page in enumerate(pages if prompt.is_private else (), first):
+                if self._committing or self._can_change(group, at):  # Any other may be shared with a fork.
                     self._pool.index.withdraw([page])
                     page.saved = False
         self._let_go()
@@ -206,13 +207,13 @@ class Sequence:
             if self._eager and self._pool.copies.store.is_open:
                 self._save(0, self._committed, snapshots=True, again=True)  # This also renews them in the tiers.
         finally:
-            for group, table in zip(self._layout.groups, self._tables, strict=True):
-                at, tokens = divmod(self._committed, group.page_tokens)
-                tail = table.pages[at] if tokens and at < len(table.pages) else None
+            for index, tokens in self._rules.paged if self._status == "active" else ():
+                tail = self._tables[index].pages[self._committed // tokens] if self._committed % tokens else None
                 if tail is not None and tail.users == 1 and tail.prompt is None:
                     self._pool.index.publish_tail(self._prompt, tail, self._committed)
             self._status = "closed"
-            self._let_go()
+            if self._held:
+                self._let_go()
             self._reconcile(self._committed, self._history, self._capacity)
             del self._peers[self]
 
@@ -222,44 +223,48 @@ class Sequence:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _claims(self, capacity: int) -> list[Claim]:
-        facts = self._committed, self._history, capacity, self._committing, self._status == "active"
-        return [claim(group, *facts) for group in self._layout.groups]
-
     def _reconcile(self, committed: int, history: int, capacity: int) -> None:
         """Take on these lengths, and exactly the pages that they claim. Every change ends here."""
-        committing, active, tables = self._committing, self._status == "active", self._tables
-        claims = [claim(group, committed, history, capacity, committing, active) for group in self._layout.groups]
-        if claims != [table.claim for table in tables]:
-            wanted = [max(new.end - len(table.pages), 0) for new, table in zip(claims, tables, strict=True)]
-            if any(wanted):
-                for table, pages in zip(tables, self._pool.allocate(wanted), strict=True):
-                    table.put(len(table.pages), pages)
-            dropped = [table.narrow(new) for new, table in zip(claims, tables, strict=True)]
-            self._pool.release(_interleave(dropped), self._priority)
+        claims = self._rules.claims(committed, history, capacity, self._committing, self._status == "active")
+        if claims != self._claims:
+            if capacity > self._capacity:
+                self._grow(claims)
+            else:
+                self._narrow(claims)
+            self._claims = claims
         self._committed, self._history, self._capacity = committed, history, capacity
+
+    def _grow(self, claims: list[Claim]) -> None:
+        wanted = [claims[index][2] - len(table.pages) for index, table in enumerate(self._tables)]
+        for index, pages in enumerate(self._pool.allocate(wanted)):
+            self._tables[index].put(claims[index][2] - len(pages), pages)
+
+    def _narrow(self, claims: list[Claim]) -> None:
+        dropped = list(map(Table.narrow, self._tables, claims))
+        self._pool.release(dropped[0] if len(dropped) == 1 else _interleave(dropped), self._priority)
 
     def _install(self, runs: list[Run]) -> None:
         for group, first, pages in runs:
             self._tables[group].put(first, pages)
-        for table, kept in zip(self._tables, self._claims(self._capacity), strict=True):
-            table.put(kept.end, [])  # A window of one token needs none of its last pages.
-        self._reconcile(self._committed, self._history, self._capacity)
+        self._claims = self._rules.claims(self._committed, self._history, self._capacity, self._committing, True)
+        if not self._rules.only_full:  # A window's runs may begin before its claim, and end before its length.
+            for table, (_, _, end) in zip(self._tables, self._claims, strict=True):
+                table.put(end, [])
+            self._narrow(self._claims)
 
     def _publish(self, start: int, end: int) -> None:
-        for index, (group, table) in enumerate(zip(self._layout.groups, self._tables, strict=True)):
-            first = start // group.page_tokens
-            if index not in self._states and (pages := table.pages[first : end // group.page_tokens]):
-                ours = list(filter(None, pages))
-                for at, earlier in self._pool.index.publish(self._prompt, index, first, ours):
-                    self._pool.use([earlier])
-                    self._pool.release([ours[at - first]])
-                    table.put(at, [earlier])
+        for index, tokens in self._rules.paged:
+            table, first = self._tables[index], start // tokens
+            ours = list(filter(None, table.pages[first : end // tokens]))
+            for at, earlier in self._pool.index.publish(self._prompt, index, first, ours):
+                self._pool.use([earlier])
+                self._pool.release([ours[at - first]])
+                table.put(at, [earlier])
 
     def _snapshot(self) -> None:
         """Copy the recurrent states, unless that has been done or there is no room."""
         pool, groups = self._pool, self._layout.groups
-        places = {index: self._committed // groups[index].page_tokens - 1 for index in self._states}
+        places = {index: self._committed // groups[index].page_tokens - 1 for index in self._rules.states}
         new = [at for at, page in places.items() if not pool.index.find(self._prompt, at, range(page, page + 1))[0]]
         if not new or not pool.has_room([int(index in new) for index in range(len(groups))]):
             return
@@ -272,11 +277,7 @@ class Sequence:
         pool.release(self._latest, self._priority)
 
     def _save(self, start: int, end: int, *, snapshots: bool, again: bool = False) -> None:
-        runs = [
-            (index, range(start // group.page_tokens, end // group.page_tokens))
-            for index, group in enumerate(self._layout.groups)
-            if index not in self._states
-        ]
+        runs = [(index, range(start // tokens, end // tokens)) for index, tokens in self._rules.paged]
         if snapshots:
             runs += [
                 (page.group, range(page.index, page.index + 1)) for page in self._latest if page.prompt is not None
@@ -285,14 +286,13 @@ class Sequence:
         self._offered = end
 
     def _can_change(self, group: int, at: int) -> bool:
-        return group in self._states or at >= self._history // self._layout.groups[group].page_tokens
+        return group in self._rules.states or at >= self._history // self._layout.groups[group].page_tokens
 
     def _named_by(self, page: Page) -> Prompt:
         return page.prompt if page.prompt is not None and page.prompt.is_private else self._prompt
 
     def _let_go(self) -> None:
-        if self._held:
-            self._pool.let_go(self._held)
+        self._pool.let_go(self._held)
         self._held, self._wants = [], []
 
     def _require(self, status: Status) -> None:
@@ -302,7 +302,5 @@ class Sequence:
 
 def _interleave(groups: list[list[Page]]) -> list[Page]:
     """Merge the groups' pages evenly, so that eviction shortens a sequence in all of them at once."""
-    if len(groups) == 1:
-        return groups[0]
     places = [(at / len(pages), page) for pages in groups for at, page in enumerate(pages)]
     return [page for _, page in sorted(places, key=operator.itemgetter(0))]

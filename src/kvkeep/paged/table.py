@@ -3,48 +3,60 @@
 import numpy as np
 import numpy.typing as npt
 
-from kvkeep.paged.claims import NOTHING, Claim
+from kvkeep.paged.claims import Claim, runs_of
 from kvkeep.paged.index import GONE, Page
+
+_EMPTY = np.empty(0, np.int32)
 
 
 class Table:
-    __slots__ = ("claim", "numbers", "pages")
+    """The array is brought up to date when it is asked for, and only from the first page that has changed."""
+
+    __slots__ = ("_current", "_first", "_numbers", "_view", "pages")
 
     def __init__(self) -> None:
-        self.claim = NOTHING
         self.pages: list[Page | None] = []
-        self.numbers: npt.NDArray[np.int32] = np.empty(0, np.int32)
-        """As long as `pages` or longer, so that it seldom has to grow."""
+        self._first = self._current = 0
+        self._numbers = _EMPTY
+        self._view: npt.NDArray[np.int32] | None = None
+
+    def numbers(self) -> npt.NDArray[np.int32]:
+        if self._view is None:
+            start, end = self._current, len(self.pages)
+            if end > len(self._numbers):
+                start, self._numbers = 0, np.empty(2 * end, np.int32)
+            self._numbers[start:end] = [page.number if page else GONE for page in self.pages[start:]]
+            self._current, self._view = end, self._numbers[:end]
+            self._view.setflags(write=False)
+        return self._view
 
     def put(self, first: int, pages: list[Page]) -> None:
-        end = first + len(pages)
-        if not pages and end <= len(self.pages):
-            return
-        if end > len(self.numbers):
-            numbers = np.full(2 * end, GONE, np.int32)
-            numbers[: len(self.pages)] = self.numbers[: len(self.pages)]
-            self.numbers = numbers
-        self.pages += [None] * (first - len(self.pages))
-        self.pages[first:end] = pages
-        self.numbers[first:end] = [page.number for page in pages]
+        self.changed(first)
+        if first > len(self.pages):
+            self.pages += [None] * (first - len(self.pages))
+        self.pages[first : first + len(pages)] = pages
 
     def narrow(self, claim: Claim) -> list[Page]:
         """Take out the pages that `claim` lacks, the least valuable first."""
-        dropped = list(filter(None, reversed(self.pages[claim.end :])))
-        self.numbers[claim.end : len(self.pages)] = GONE
-        del self.pages[claim.end :]
-        stale = slice(max(self.claim.first, claim.sinks), claim.first)
-        if stale.start < stale.stop:
-            dropped += filter(None, self.pages[stale])
-            self.pages[stale] = [None] * (stale.stop - stale.start)
-            self.numbers[stale] = GONE
-        self.claim = claim
+        sinks, first, end = claim
+        dropped: list[Page] = []
+        if end < len(self.pages):
+            dropped += filter(None, reversed(self.pages[end:]))
+            del self.pages[end:]
+            self.changed(end)
+        start = max(self._first, sinks)
+        if start < first:
+            dropped += filter(None, self.pages[start:first])
+            self.pages[start:first] = [None] * (first - start)
+            self.changed(start)
+        self._first = first
         return dropped
 
     def runs(self, claim: Claim) -> list[tuple[int, list[Page]]]:
         """The pages of a claim that this table covers, by position."""
-        return [(run.start, list(filter(None, self.pages[run.start : run.stop]))) for run in claim.runs()]
+        return [(run.start, list(filter(None, self.pages[run.start : run.stop]))) for run in runs_of(claim)]
 
-    def renumber(self, moved: dict[int, int]) -> None:
-        for at in np.flatnonzero(np.isin(self.numbers[: len(self.pages)], list(moved))):
-            self.numbers[at] = moved[int(self.numbers[at])]
+    def changed(self, first: int) -> None:
+        self._view = None
+        if first < self._current:
+            self._current = first

@@ -14,14 +14,13 @@ from types import MethodType
 from typing import Any, Self
 
 import torch
-from transformers import GenerationMixin
 
 from kvkeep.core.layout import check_chunk_tokens
 from kvkeep.errors import SettingsError, UnsupportedError
 from kvkeep.host.reserve import Reserve
 from kvkeep.integrations.transformers.anatomy import PAGE_TOKENS
 from kvkeep.integrations.transformers.call import Call, Report, repeats
-from kvkeep.integrations.transformers.examiner import Examiner
+from kvkeep.integrations.transformers.examiner import Examiner, generating_part
 from kvkeep.integrations.transformers.prompts import read_prompts
 from kvkeep.integrations.transformers.saver import Saver
 from kvkeep.store.stats import Stats
@@ -41,11 +40,7 @@ def attach(model: torch.nn.Module, *, salt: str | bytes = "", **settings: Any) -
 
     Calls with different salts share nothing; `generate(..., salt=...)` sets it for one call.
     """
-    modules = model.modules() if isinstance(model, torch.nn.Module) else ()
-    # A wrapper, such as PEFT's or torch.compile's, hands `generate` on to the model inside it.
-    inner = next((module for module in modules if isinstance(module, GenerationMixin)), None)
-    if inner is None:
-        raise TypeError(f"attach needs a transformers model that can generate, not {type(model).__name__}")
+    inner = generating_part(model, "attach")
     if inner in _attached:
         raise ValueError("this model is attached already; close that attachment first")
     _check_salt(salt)

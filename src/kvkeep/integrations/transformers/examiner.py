@@ -4,6 +4,7 @@ import threading
 from typing import Any
 
 import torch
+from transformers import GenerationMixin
 
 from kvkeep.errors import UnsupportedError
 from kvkeep.integrations.transformers import probe
@@ -12,6 +13,15 @@ from kvkeep.integrations.transformers.weights import WeightDigests
 from kvkeep.store.notes import Notes
 
 _MAX_VERDICTS = 256
+
+
+def generating_part(model: object, caller: str) -> Any:
+    """A wrapper, such as PEFT's or torch.compile's, hands `generate` on to the model inside it."""
+    modules = model.modules() if isinstance(model, torch.nn.Module) else ()
+    inner = next((module for module in modules if isinstance(module, GenerationMixin)), None)
+    if inner is None:
+        raise TypeError(f"{caller} needs a transformers model that can generate, not {type(model).__name__}")
+    return inner
 
 
 class Examiner:

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Self
 
 import torch
-from transformers import GenerationMixin
 
 from kvkeep.core.keys import Tokens
 from kvkeep.errors import RequestTooLargeError, SettingsError, UnsupportedError
@@ -14,7 +13,7 @@ from kvkeep.integrations.transformers.engine import budget
 from kvkeep.integrations.transformers.engine.planes import Workspace, page_layout
 from kvkeep.integrations.transformers.engine.runner import Runner
 from kvkeep.integrations.transformers.engine.sampling import Sampler, choose
-from kvkeep.integrations.transformers.examiner import Examiner
+from kvkeep.integrations.transformers.examiner import Examiner, generating_part
 from kvkeep.paged.cache import DEFAULT_PRIORITY, PagedCache, Saving, read_device_size
 from kvkeep.paged.geometry import Geometry
 from kvkeep.paged.prompt import token_array
@@ -70,11 +69,7 @@ class Engine:
         kv_dtype: Literal["auto", "fp8"] = "auto",
         **settings: Any,
     ) -> None:
-        modules = model.modules() if isinstance(model, torch.nn.Module) else ()
-        inner = next((module for module in modules if isinstance(module, GenerationMixin)), None)
-        self._model: Any = inner
-        if inner is None:
-            raise TypeError(f"Engine needs a transformers model that can generate, not {type(model).__name__}")
+        self._model = generating_part(model, "Engine")
         if kv_dtype not in ("auto", "fp8"):
             raise SettingsError(f"kv_dtype: {kv_dtype!r} is not one of auto, fp8. Example: fp8")
         batch, step = check_count("max_batch_size", max_batch_size), check_count("max_step_tokens", max_step_tokens)
@@ -82,6 +77,8 @@ class Engine:
         self._jobs: dict[Request, _Job] = {}
         self._requests: dict[Completion, Request] = {}
         self._cancelled: list[Completion] = []
+        self._namespace: bytes | None = None
+        """Requests that are submitted together share one look at the model."""
         self._store = Store(**settings)
         try:
             self._examiner = Examiner(self._store.notes)
@@ -128,15 +125,15 @@ class Engine:
 
         If any prompt is refused, none is run.
         """
-        namespace = self._examine()
         completions: list[Completion] = []
         try:
             for index, tokens in enumerate(prompts):
                 try:
-                    completions.append(self._submit(namespace, tokens, max_new_tokens, **options))
+                    completions.append(self.submit(tokens, max_new_tokens, **options))
+                except (SettingsError, UnsupportedError):
+                    raise
                 except ValueError as error:
-                    if not isinstance(error, SettingsError):
-                        error.args = (f"prompt {index}: {error}",)
+                    error.args = (f"prompt {index}: {error}",)
                     raise
             for completion in completions:
                 while completion.finish_reason is None:
@@ -155,15 +152,34 @@ class Engine:
         top_k: int | None = None,
         top_p: float = 1.0,
         seed: int | None = None,
-        stop_token_ids: Iterable[int] | None = None,
+        stop_token_ids: Tokens | None = None,
         salt: str | bytes = "",
         priority: int = DEFAULT_PRIORITY,
     ) -> Completion:
         """Queue one request for `step` to work on. It is greedy at a temperature of 0, and stops at the model's own
         stop tokens unless given others. Raises RequestTooLargeError if it can never fit.
         """
-        options = temperature, top_k, top_p, seed, stop_token_ids, salt, priority
-        return self._submit(self._examine(), tokens, max_new_tokens, *options)
+        if not self._jobs or self._namespace is None:
+            self._namespace = self._examine()
+        sampler = Sampler(temperature, top_k, top_p, seed)
+        if stop_token_ids is None:
+            own = self._model.generation_config.eos_token_id
+            stop_token_ids = [own] if isinstance(own, int) else own or []
+        stops = frozenset(token_array(stop_token_ids))
+        prompt = self._cache.prompt(tokens, salt=salt, adapter=self._namespace)
+        if (highest := max(prompt.tokens, default=0)) >= self._vocabulary:
+            raise ValueError(f"token {highest} is not in the model's vocabulary of {self._vocabulary:,}")
+        if len(prompt) >= self._context:
+            raise RequestTooLargeError(
+                f"the prompt has {len(prompt):,} tokens, and the model's context holds {self._context:,}, "
+                "the answer included",
+                len(prompt) + 1,
+            )
+        most = min(check_count("max_new_tokens", max_new_tokens), self._context - len(prompt))
+        request = self._scheduler.add(prompt, most, priority=priority)
+        completion = Completion(len(prompt))
+        self._jobs[request], self._requests[completion] = _Job(completion, sampler, stops), request
+        return completion
 
     def step(self) -> list[Completion]:
         """Run one batch, and return the completions that gained a token or finished. If the model raises, the requests
@@ -172,6 +188,7 @@ class Engine:
         if self._runner is None:
             raise RuntimeError("this engine is closed")
         changed = []
+        self._namespace = None
         while self._cancelled:
             completion = self._cancelled.pop()
             changed += [completion] if self._finish(completion, "cancelled") else []
@@ -230,39 +247,6 @@ class Engine:
         if verdict.anatomy.model_dump() != self._anatomy.model_dump():
             raise UnsupportedError("the model's cache has changed its dtype, shape or device; start a new Engine")
         return identity.namespace
-
-    def _submit(
-        self,
-        namespace: bytes,
-        tokens: Tokens,
-        max_new_tokens: int,
-        temperature: float = 0.0,
-        top_k: int | None = None,
-        top_p: float = 1.0,
-        seed: int | None = None,
-        stop_token_ids: Iterable[int] | None = None,
-        salt: str | bytes = "",
-        priority: int = DEFAULT_PRIORITY,
-    ) -> Completion:
-        sampler = Sampler(temperature, top_k, top_p, seed)
-        if stop_token_ids is None:
-            own = self._model.generation_config.eos_token_id
-            stop_token_ids = [own] if isinstance(own, int) else own or []
-        stops = frozenset(token_array(list(stop_token_ids)))
-        prompt = self._cache.prompt(tokens, salt=salt, adapter=namespace)
-        if (highest := max(prompt.tokens, default=0)) >= self._vocabulary:
-            raise ValueError(f"token {highest} is not in the model's vocabulary of {self._vocabulary:,}")
-        if len(prompt) >= self._context:
-            raise RequestTooLargeError(
-                f"the prompt has {len(prompt):,} tokens, and the model's context holds {self._context:,}, "
-                "the answer included",
-                len(prompt) + 1,
-            )
-        most = min(check_count("max_new_tokens", max_new_tokens), self._context - len(prompt))
-        request = self._scheduler.add(prompt, most, priority=priority)
-        completion = Completion(len(prompt))
-        self._jobs[request], self._requests[completion] = _Job(completion, sampler, stops), request
-        return completion
 
     def _complete(self, rows: list[Work], logits: torch.Tensor) -> list[Completion]:
         jobs = [self._jobs[work.request] for work in rows]
