@@ -56,7 +56,9 @@ class Settings(BaseSettings):
         examples=["8GiB"],
     )
     disk: Annotated[Path | Literal["off"] | None, BeforeValidator(_folder)] = Field(
-        None, description="Folder of the disk tier; off for none. Default: your cache folder.", examples=["~/kv"]
+        None,
+        description="Folder of the disk tier; off for none. Default: your cache folder; off under vLLM.",
+        examples=["~/kv"],
     )
     disk_size: Annotated[int | None, BeforeValidator(_cap)] = Field(
         None,
@@ -65,7 +67,11 @@ class Settings(BaseSettings):
     )
     policy: str = Field("lru", description="Eviction policy.", examples=["lru"])
     chunk_tokens: Annotated[int | None, BeforeValidator(_count)] = Field(
-        None, gt=0, le=1 << 16, description="Tokens in a full chunk. auto: enough for 2 MiB.", examples=["256"]
+        None,
+        gt=0,
+        le=1 << 16,
+        description="Tokens in a full chunk. auto: 64 or more, enough for 2 MiB.",
+        examples=["256"],
     )
     timeout: float = Field(
         2.0, gt=0, le=86400, description="Seconds that a request waits for the tiers. Default: 2.", examples=["2"]

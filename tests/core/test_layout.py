@@ -6,7 +6,7 @@ from kvkeep.core.placement import Span, cells, place
 from tests.support.engine import HYBRID
 
 
-@pytest.mark.parametrize(("segment", "count", "tokens"), [(12288, 60, 64), (32768, 64, 16), (64, 2, 4096)])
+@pytest.mark.parametrize(("segment", "count", "tokens"), [(12288, 60, 64), (32768, 64, 64), (64, 2, 4096)])
 def test_auto_chunks_reach_two_mebibytes_where_they_can(segment, count, tokens):
     assert Layout((Group(Full(), 16, (segment,) * count),)).chunk_tokens(None) == tokens
 

@@ -16,6 +16,12 @@ def absent(layout: Layout, tokens: int) -> list[Present]:
     return [np.zeros(tokens // group.page_tokens, np.bool_) for group in layout.groups]
 
 
+def holes(present: Present) -> list[range]:
+    """The runs of pages that are missing."""
+    edges = np.flatnonzero(np.diff(present, prepend=True, append=True)).tolist()
+    return list(map(range, edges[::2], edges[1::2]))
+
+
 def hit_limit(layout: Layout, tokens: int) -> int:
     """The longest possible hit. One token is left to compute, because its logits are not stored."""
     return max(tokens - 1, 0) // layout.hit_tokens * layout.hit_tokens

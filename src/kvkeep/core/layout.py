@@ -9,7 +9,7 @@ from kvkeep.core.retention import Full, Retention, State, Window, needed_pages
 from kvkeep.errors import SettingsError
 
 _CHUNK_BYTES = 2 << 20
-_MAX_CHUNK_TOKENS = 4096
+_MIN_CHUNK_TOKENS, _MAX_CHUNK_TOKENS = 64, 4096
 
 
 @dataclass(frozen=True)
@@ -73,14 +73,15 @@ class Layout:
         ).encode()
 
     def chunk_tokens(self, setting: int | None) -> int:
-        """Tokens in a full chunk: the `chunk_tokens` setting, or else enough for 2 MiB in every paged group."""
+        """Tokens in a full chunk: the `chunk_tokens` setting, or else 64 or more, for 2 MiB in each paged group."""
         paged = [group for group in self.groups if not isinstance(group.retention, State)]
         tokens = math.lcm(*(group.page_tokens for group in paged))
         if setting is not None:
             check_chunk_tokens(setting, tokens)
             return setting
-        while tokens * 2 <= _MAX_CHUNK_TOKENS and any(
-            group.cell_pages(tokens) * group.page_bytes < _CHUNK_BYTES for group in paged
+        while tokens < _MIN_CHUNK_TOKENS or (
+            tokens * 2 <= _MAX_CHUNK_TOKENS
+            and any(group.cell_pages(tokens) * group.page_bytes < _CHUNK_BYTES for group in paged)
         ):
             tokens *= 2
         return tokens

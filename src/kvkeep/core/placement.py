@@ -6,7 +6,7 @@ span (device pages)                          [17   3  42    8  11]
 placement                           slots     1    2   3
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -46,15 +46,16 @@ class Placement(NamedTuple):
 
 def place(chunk: range, span: Span) -> Placement:
     """Pair the pages of `span` that lie in `chunk`, a run of the sequence's pages, with their slots there."""
-    part = span.within(chunk)
-    return Placement(span.group, range(part.first - chunk.start, part.run.stop - chunk.start), part.pages)
+    first, pages = span.first, span.pages
+    start = chunk.start if chunk.start > first else first
+    pages = pages[start - first : chunk.stop - first] if chunk.stop > start else ()
+    return Placement(span.group, range(start - chunk.start, start - chunk.start + len(pages)), pages)
 
 
-def cells(run: range, cell_pages: int) -> Iterator[range]:
+def cells(run: range, cell_pages: int) -> list[range]:
     """Cut a run of pages at the lines of the grid."""
-    if run:
-        for line in range(run.start - run.start % cell_pages, run.stop, cell_pages):
-            yield range(max(line, run.start), min(line + cell_pages, run.stop))
+    lines = range(run.start - run.start % cell_pages + cell_pages, run.stop, cell_pages)
+    return list(map(range, [run.start, *lines], [*lines, run.stop])) if run else []
 
 
 def stripe(chunk_pages: int, before: int, size: int) -> slice:

@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 
 from kvkeep.core.deadlines import allowance
-from kvkeep.core.hits import Present, absent, hit_limit, longest_hit
+from kvkeep.core.hits import Present, absent, hit_limit, holes, longest_hit
 from kvkeep.core.keys import Key, Keys
 from kvkeep.core.lease import Lease
-from kvkeep.core.placement import Span, place
+from kvkeep.core.placement import Placement, Span, place
 from kvkeep.eviction.policy import Policy
 from kvkeep.store.jobs import (
     Chunk,
@@ -35,7 +35,7 @@ from kvkeep.store.jobs import (
     SaveJob,
     TierRead,
 )
-from kvkeep.store.ram_index import Entry, RamIndex
+from kvkeep.store.ram_index import Entry, RamEvent, RamIndex
 from kvkeep.store.stats import Stats
 from kvkeep.store.tickets import Load, Lookup, Save
 from kvkeep.store.worth import Cell, ranked_cells
@@ -59,7 +59,6 @@ class _Looking:
 class _Loading:
     ticket: Load
     lease: Lease
-    spans: Sequence[Span]
     entries: list[Entry]
 
 
@@ -69,8 +68,7 @@ class _Saving:
     lease: Lease
     entries: list[Entry] = field(default_factory=list)
     fresh: list[Entry] = field(default_factory=list)
-    first_keys: set[Key] = field(default_factory=set)
-    """Of the chunks that lookups cannot find yet."""
+    new_keys: list[Key] = field(default_factory=list)
     skips_ram: bool = False
 
 
@@ -91,6 +89,7 @@ class Decider:
         self._loads: dict[JobId, _Loading] = {}
         self._saves: dict[JobId, _Saving] = {}
         self._answers: defaultdict[tuple[JobId, type], list[Any]] = defaultdict(list)
+        self._queued = 0
         self._stats = Stats()
 
     def lookup(self, keys: Keys, held: int = 0, seconds: float | None = None) -> Lookup:
@@ -101,13 +100,9 @@ class Decider:
         for index, (group, present) in enumerate(zip(keys.layout.groups, state.present, strict=True)):
             for run in group.needed(held - held % group.page_tokens):
                 present[run.start : run.stop] = True
-            whole = range(len(present))
-            for run, entry, _ in self._ram.cover(index, whole, keys.pages(index, whole)):
-                if entry is not None:
-                    present[run.start : run.stop] = True
-                elif not present[run.start : run.stop].all():
-                    state.holes.append((index, run))
+            present |= np.array(self._ram.has_pages(index, keys.pages(index, range(len(present)))), np.bool_)
         if self._lower_tiers and longest_hit(keys.layout, state.present, limit) < limit:
+            state.holes = [(group, run) for group, present in enumerate(state.present) for run in holes(present)]
             self._lookups[ticket.id] = state
             self.outbox.append(LookupJob(ticket.id, ticket.seconds, tuple(_chunk(keys, *hole) for hole in state.holes)))
         else:
@@ -116,57 +111,61 @@ class Decider:
 
     def load(self, keys: Keys, spans: Sequence[Span], lease: Lease, seconds: float | None = None) -> Load:
         """Fill the device pages of `spans`, from RAM where it has them."""
-        from_ram, from_tiers, entries, used, size = [], [], [], [], 0
-        for group, run, span in self._cells(keys, spans):
-            chunk = _chunk(keys, group, run)
-            used.append(chunk)
-            for part, entry, first in self._ram.cover(group, run, chunk.keys):
+        cells = self._cells(keys, spans)
+        from_ram, from_tiers, entries = [], [], []
+        for chunk, run, span in cells:
+            for part, entry, first in self._ram.cover(chunk, run):
                 if entry is not None:
                     entries.append(entry)
-                if span is None:
-                    continue
-                size += len(part) * keys.layout.groups[group].page_bytes
-                if entry is not None:
-                    from_ram.append(RamRead(entry.extent, part, place(range(first, part.stop), span.within(part))))
-                else:
-                    from_tiers.append(TierRead(_chunk(keys, group, part).keys, span.within(part)))
-        for entry in entries:
-            self._ram.lease(entry)
+                    if span is not None:
+                        wanted = span if first == part.start else span.within(part)
+                        from_ram.append(RamRead(entry.extent, part, place(range(first, part.stop), wanted)))
+                elif span is not None:
+                    from_tiers.append(TierRead(_chunk(keys, chunk.group, part).keys, span.within(part)))
+        self._ram.lease(entries)
         self._ram.touch(entries)
+        size = _size(keys, spans)
         seconds = allowance(self._timeout if seconds is None else seconds, size)
         ticket = Load(next(self._ids), seconds, present=absent(keys.layout, len(keys)))
-        self._loads[ticket.id] = _Loading(ticket, lease, spans, entries)
-        self.outbox.append(LoadJob(ticket.id, seconds, tuple(from_ram), tuple(from_tiers), tuple(used)))
+        ticket.ram_share = 1 - _size(keys, [read.span for read in from_tiers]) / max(size, 1)
+        self._loads[ticket.id] = _Loading(ticket, lease, entries)
+        used = tuple(cell[0] for cell in cells) if self._lower_tiers else ()
+        self.outbox.append(LoadJob(ticket.id, seconds, tuple(from_ram), tuple(from_tiers), used))
         return ticket
 
-    def save(self, keys: Keys, spans: Sequence[Span], lease: Lease) -> Save:
-        """Keep the pages of `spans` in every tier that lacks them. Offering more than is new costs no copy."""
-        cells = [(cell, _chunk(keys, cell.group, cell.run)) for cell in self._cells(keys, spans)]
-        state = _Saving(Save(next(self._ids)), lease)
+    def save(self, keys: Keys, spans: Sequence[Span], lease: Lease, *, prefix: bool = True) -> Save:
+        """Keep the pages of `spans` in every tier that lacks them. Offering more than is new costs no copy.
+
+        The pages before them count as used too, so that they outlast their tail. That takes time in proportion to
+        the sequence, so an engine that saves in many small steps can leave it to the last, with `prefix=False`.
+        """
+        cells = self._cells(keys, spans, prefix)
         if len(self._saves) >= MAX_SAVES:
             return self.drop_save(lease)
+        state = _Saving(Save(next(self._ids)), lease)
         # Lease what is here before making room, so that a sequence's tail never evicts its own prefix.
-        covers = [self._ram.cover(cell.group, cell.run, chunk.keys, pending=True) for cell, chunk in cells]
-        holders = [[piece.record for piece in pieces] for pieces in covers]
-        for entry in filter(None, itertools.chain(*holders)):
-            self._ram.lease(entry)
+        covers = [self._ram.cover(chunk, run, pending=True) for chunk, run, _ in cells]
+        found = [entry for pieces in covers for _, entry, _ in pieces if entry]
+        self._ram.lease(found)
         keeps: list[Keep] = []
-        for (cell, chunk), held in zip(cells, holders, strict=True):
-            state.entries += filter(None, held)
-            if None in held and cell.span is not None:
-                keeps.append(self._keep_new(state, keys, cell, cell.span, chunk))
-            elif None in held:
+        for (chunk, run, span), pieces in zip(cells, covers, strict=True):
+            held = [entry for _, entry, _ in pieces if entry] if found else []
+            state.entries += held
+            if len(held) == len(pieces):
+                # An entry that another save is still filling may never become complete: it is no source.
+                keeps += [Keep(entry.chunk, entry.extent if entry.complete else None) for entry in held]
+            elif span is None:
                 keeps.append(Keep(chunk))
             else:
-                # An entry that another save is still filling may never become complete: it is no source.
-                keeps += [Keep(entry.chunk, entry.extent if entry.complete else None) for entry in held if entry]
+                size = len(run) * keys.layout.groups[chunk.group].page_bytes
+                keeps.append(self._keep_new(state, chunk, size, place(run, span)))
         self._ram.touch(state.entries)
         if state.skips_ram and not self._lower_tiers:
             self._stats.dropped_saves["no_room"] += 1
         self._saves[state.ticket.id] = state
-        queued = sum(other.ticket.size for other in self._saves.values())
-        resident = sum(keep.extent.size for keep in keeps if keep.extent and not keep.placement)
-        state.ticket.seconds = allowance(SAVE_PATIENCE * self._timeout, queued + resident)
+        self._queued += state.ticket.size
+        waiting = self._queued + sum(entry.size for entry in found)
+        state.ticket.seconds = allowance(SAVE_PATIENCE * self._timeout, waiting)
         self.outbox.append(SaveJob(state.ticket.id, state.ticket.seconds, tuple(keeps), keys.model))
         return state.ticket
 
@@ -174,14 +173,25 @@ class Decider:
         """Give up a save under backpressure."""
         self._stats.dropped_saves["backpressure"] += 1
         lease.release()
-        return Save(next(self._ids), done=True, visible=True)
+        return Save(next(self._ids), done=True, visible=True, ended=True)
 
-    def saves(self, of: Keys | None = None) -> list[Save]:
-        """The saves in flight; with `of`, only those that are about to make pages of that sequence visible."""
-        if of is None or not self._saves:
-            return [state.ticket for state in self._saves.values()]
-        ours = set(of.chain)
-        return [s.ticket for s in self._saves.values() if not s.ticket.visible and not ours.isdisjoint(s.first_keys)]
+    def saves(self) -> list[Save]:
+        return [state.ticket for state in self._saves.values()]
+
+    def saves_of(self, keys: Keys, held: int = 0) -> list[Save]:
+        """The saves that are about to make pages of a sequence visible, past its first `held` tokens."""
+        hidden = [state for state in self._saves.values() if not state.ticket.visible and state.new_keys]
+        ours = set(keys.chain[held // keys.layout.key_tokens :]) if hidden else set()
+        return [state.ticket for state in hidden if not ours.isdisjoint(state.new_keys)]
+
+    def clear_ram(self) -> None:
+        """Forget all that RAM holds, and all that saves in flight were going to add to it."""
+        self._ram.clear()
+
+    def watch_ram(self) -> list[RamEvent]:
+        """A list to which the RAM tier's events are added from now on. The caller empties it."""
+        self._ram.events = []
+        return self._ram.events
 
     def receive(self, result: Result) -> None:
         """Take one rank's result. Nothing is published or released until every rank has sent the same kind."""
@@ -204,9 +214,9 @@ class Decider:
                 self._saves[result.job].lease.release()
             case Ended():
                 state = self._saves.pop(result.job)
-                state.ticket.visible = True
-                for entry in state.entries:
-                    self._ram.release(entry)
+                state.ticket.visible = state.ticket.ended = True
+                self._queued -= state.ticket.size
+                self._ram.release(state.entries)
 
     def stats(self) -> Stats:
         pages = len(self._loads) + sum(not state.ticket.done for state in self._saves.values())
@@ -216,21 +226,21 @@ class Decider:
         stats.add(self._stats)
         return stats
 
-    def _cells(self, keys: Keys, spans: Sequence[Span]) -> list[Cell]:
-        return ranked_cells(keys.layout, keys.layout.chunk_tokens(self._chunk_tokens), spans)
+    def _cells(self, keys: Keys, spans: Sequence[Span], prefix: bool = True) -> list[Cell]:
+        return ranked_cells(keys, keys.layout.chunk_tokens(self._chunk_tokens), spans, prefix=prefix)
 
-    def _keep_new(self, state: _Saving, keys: Keys, cell: Cell, span: Span, chunk: Chunk) -> Keep:
-        size = len(cell.run) * keys.layout.groups[cell.group].page_bytes
+    def _keep_new(self, state: _Saving, chunk: Chunk, size: int, source: Placement) -> Keep:
         state.ticket.size += size
-        state.first_keys.add(chunk.keys[0])
+        state.ticket.sources.append(source)
+        state.new_keys += chunk.keys
         # Once one chunk has found no room, those behind it are worth less, and must not evict anything.
         entry = None if state.skips_ram else self._ram.reserve(chunk, size)
         if entry is None:
             state.skips_ram = True
-            return Keep(chunk, None, place(cell.run, span))
+            return Keep(chunk, None, source)
         state.entries.append(entry)
         state.fresh.append(entry)
-        return Keep(chunk, entry.extent, place(cell.run, span))
+        return Keep(chunk, entry.extent, source)
 
     def _answer(self, state: _Looking) -> None:
         tokens = longest_hit(state.keys.layout, state.present, hit_limit(state.keys.layout, state.length))
@@ -248,11 +258,10 @@ class Decider:
         for group, run in itertools.chain(*(result.runs for result in results)):
             arrivals[group][run.start : run.stop] += 1
         ticket.present = [count >= self._ranks for count in arrivals]
-        ticket.complete = all(ticket.present[span.group][span.first : span.run.stop].all() for span in state.spans)
+        ticket.complete = all(result.complete for result in results)
         ticket.tiers = tuple(sorted({tier for result in results for tier in result.stats.loaded_bytes}, reverse=True))
         ticket.done = True
-        for entry in state.entries:
-            self._ram.release(entry)
+        self._ram.release(state.entries)
         state.lease.release()
 
     def _filled(self, state: _Saving, results: list[Filled]) -> None:
@@ -267,3 +276,7 @@ class Decider:
 
 def _chunk(keys: Keys, group: int, run: range) -> Chunk:
     return Chunk(group, tuple(keys.pages(group, run)))
+
+
+def _size(keys: Keys, spans: Sequence[Span]) -> int:
+    return sum(len(span.pages) * keys.layout.groups[span.group].page_bytes for span in spans)

@@ -19,10 +19,10 @@ JobId = NewType("JobId", int)
 
 
 class Extent(NamedTuple):
-    """Where a chunk lies in the RAM tier. It is the same on every rank."""
+    """Where a chunk lies in the RAM tier. The offset is the same on every rank; the size of a page may differ."""
 
     offset: int
-    size: int
+    pages: int
 
 
 class Chunk(NamedTuple):
@@ -99,6 +99,7 @@ class Loaded:
 
     job: JobId
     runs: tuple[tuple[int, range], ...]
+    complete: bool
     stats: Stats
 
 

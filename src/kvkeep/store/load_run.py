@@ -22,7 +22,7 @@ class LoadRun(CopyRun):
     def start(self) -> None:
         if self._job.from_tiers and self._rank.tiers:
             self._spawn(self._rank.readers, self._pages, self._locate)
-        for batch in batches(self._job.from_ram, lambda read: read.extent.size):
+        for batch in batches(self._job.from_ram, self._chunk_size):
             self._spawn(self._rank.loaders, self._pages, partial(self._from_ram, batch))
         self._pages.finish()
 
@@ -32,9 +32,13 @@ class LoadRun(CopyRun):
 
     def _from_ram(self, reads: Sequence[RamRead]) -> None:
         with self._device() as device:
-            device.to_device([Move(self._rank.ram.view(*read.extent, self._pinner), read.placement) for read in reads])
+            chunks = [self._rank.ram.view(read.extent.offset, self._chunk_size(read), self._pinner) for read in reads]
+            device.to_device([Move(chunk, read.placement) for chunk, read in zip(chunks, reads, strict=True)])
             for read in reads:
                 self._arrived("ram", read.placement.group, read.run)
+
+    def _chunk_size(self, read: RamRead) -> int:
+        return self._size(read.placement.group, read.extent.pages)
 
     def _locate(self) -> None:
         """Start a read for each record, from the first tier that has its pages."""
@@ -69,7 +73,7 @@ class LoadRun(CopyRun):
             if (
                 header.part != self._rank.part(group)
                 or header.keys[placement.slots.start : placement.slots.stop] != read.keys
-                or header.size != len(header.keys) * self._layout.groups[group].page_bytes
+                or header.size != self._size(group, len(header.keys))
             ):
                 raise MissingRecordError("it holds other pages")
             with self._device() as device:
@@ -78,12 +82,16 @@ class LoadRun(CopyRun):
 
     def _arrived(self, tier: str, group: int, run: range) -> None:
         self._runs.append((group, run))
-        self._count("loaded_bytes", tier, len(run) * self._layout.groups[group].page_bytes)
+        self._count("loaded_bytes", tier, self._size(group, len(run)))
 
     def _pages_released(self) -> None:
         if tiers := [watched for watched in self._rank.tiers if watched.writes.available()]:
             self._rank.lane.enter(partial(self._refresh, tiers))
-        self._report(Loaded(self._job.id, tuple(self._runs), self._counted()))
+        wanted = sum(len(read.run) for read in self._job.from_ram) + sum(
+            len(read.keys) for read in self._job.from_tiers
+        )
+        complete = sum(len(run) for _, run in self._runs) == wanted
+        self._report(Loaded(self._job.id, _joined(self._runs), complete, self._counted()))
 
     def _refresh(self, tiers: Sequence[WatchedTier]) -> None:
         """A hit in any tier is a use in all of them."""
@@ -91,3 +99,12 @@ class LoadRun(CopyRun):
             with self._surviving(), watched.writes.watch():
                 watched.tier.refresh([self._header(chunk) for chunk in self._job.used])
         self._rank.lane.leave()
+
+
+def _joined(runs: Sequence[tuple[int, range]]) -> tuple[tuple[int, range], ...]:
+    """Adjacent runs as one, which spares the deciding half a step for each chunk."""
+    joined: list[tuple[int, range]] = []
+    for group, run in sorted(runs, key=lambda pair: (pair[0], pair[1].start)):
+        follows = joined and joined[-1][0] == group and joined[-1][1].stop == run.start
+        joined.append((group, range(joined.pop()[1].start, run.stop) if follows else run))
+    return tuple(joined)

@@ -1,5 +1,7 @@
 """The moving half: it runs one rank's jobs on worker threads, and knows nothing of what the RAM tier holds."""
 
+import threading
+import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
@@ -34,27 +36,42 @@ class Mover:
         self._report = report
         self._alarms = Alarms()
         self._runs: dict[JobId, Run] = {}
+        self._ended = threading.Condition()
 
     def look_up(self, job: LookupJob) -> None:
         self._start(job.id, LookupRun(self._rank, job, self._relay))
 
     def copy(self, job: LoadJob | SaveJob, fence: Fence) -> None:
         """Start a load or a save. The compute thread records `fence` after the pages' last reader and writer."""
-        if isinstance(job, LoadJob):
-            self._start(job.id, LoadRun(self._rank, job, fence, self._relay))
-        else:
-            self._start(job.id, SaveRun(self._rank, job, fence, self._relay))
+        self._start(job.id, self._copy_run(job, fence))
+
+    def refuse(self, job: LoadJob | SaveJob, fence: Fence, reason: str) -> None:
+        """Answer a job without copying anything."""
+        self._runs[job.id] = self._copy_run(job, fence)
+        self.cancel(job.id, reason)
 
     def cancel(self, job: JobId, reason: str = "cancelled") -> None:
         """Start no more of a job's copies. Its results come when those in flight have ended."""
         if (run := self._runs.get(job)) is not None:
             run.stop(reason)
 
+    def flush(self) -> None:
+        """Wait until the jobs started so far have ended, or their deadlines have passed."""
+        runs = dict(self._runs)
+        deadline = max((run.deadline for run in runs.values()), default=0.0)
+        with self._ended:
+            self._ended.wait_for(lambda: runs.keys().isdisjoint(list(self._runs)), deadline - time.monotonic())
+
     def close(self) -> None:
         for job in list(self._runs):
             self.cancel(job)
         self._rank.close()
         self._alarms.close()
+
+    def _copy_run(self, job: LoadJob | SaveJob, fence: Fence) -> Run:
+        if isinstance(job, LoadJob):
+            return LoadRun(self._rank, job, fence, self._relay)
+        return SaveRun(self._rank, job, fence, self._relay)
 
     def _start(self, job: JobId, run: Run) -> None:
         self._runs[job] = run
@@ -64,5 +81,7 @@ class Mover:
     def _relay(self, result: Result) -> None:
         if isinstance(result, Found | Loaded | Ended):
             self._alarms.clear(result.job)
-            del self._runs[result.job]
+            with self._ended:
+                del self._runs[result.job]
+                self._ended.notify_all()
         self._report(result)

@@ -1,9 +1,9 @@
 """Which chunks the RAM tier holds, where, and who is using them."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import cast
+from typing import NamedTuple, cast
 
 from kvkeep.core.extents import Extents, aligned
 from kvkeep.core.index import Piece, cover
@@ -16,92 +16,143 @@ from kvkeep.store.jobs import Chunk, Extent
 class Entry:
     chunk: Chunk
     extent: Extent
-    leases: int = 0
+    size: int
+    leases: int = 1
     complete: bool = False
     """Until every rank has filled it, only saves see it, so that they do not store it twice."""
     listed: bool = True
     """An entry that has left the index keeps its memory until its last lease ends."""
 
 
+class RamEvent(NamedTuple):
+    """Pages that the RAM tier can now serve, or no longer can. Each is reported once, however many chunks hold it."""
+
+    stored: bool
+    group: int
+    keys: list[Key]
+
+
 class RamIndex:
+    """Pages point to the entries that hold them: nearly always one, but more where sequences branch in a chunk."""
+
     def __init__(self, size: int, policy: Policy) -> None:
         self._extents = Extents(size)
         self._policy = policy
-        self._pointers: defaultdict[int, dict[Key, list[tuple[Entry, int]]]] = defaultdict(dict)
+        self._pointers: defaultdict[int, dict[Key, tuple[Entry, ...]]] = defaultdict(dict)
         self.leases = 0
         self.evictions = 0
+        self.events: list[RamEvent] | None = None
+        """Whoever wants events puts a list here, and empties it."""
 
     @property
     def used(self) -> int:
         return self._extents.used
 
-    def cover(self, group: int, run: range, keys: Sequence[Key], *, pending: bool = False) -> list[Piece[Entry]]:
-        """The entries that hold the pages of `run`, whose keys are `keys`."""
+    def has_pages(self, group: int, keys: Sequence[Key]) -> list[bool]:
         pointers = self._pointers[group]
+        return [
+            entries is not None and (entries[0].complete or any(entry.complete for entry in entries))
+            for entries in map(pointers.get, keys)
+        ]
+
+    def cover(self, chunk: Chunk, run: range, *, pending: bool = False) -> list[Piece[Entry]]:
+        """The entries that hold a chunk, whose pages are `run` of their sequence."""
+        pointers, keys = self._pointers[chunk.group], chunk.keys
+        for entry in pointers.get(keys[-1], ()):
+            if entry.chunk.keys[0] == keys[0] and (entry.complete or pending):
+                return [Piece(run, entry, run.start)]
+        if pointers.keys().isdisjoint(keys):
+            return [Piece(run, None, run.start)]
 
         def find(page: int) -> tuple[Entry, int] | None:
-            best = None
-            for entry, slot in pointers.get(keys[page - run.start], ()):
-                if (entry.complete or pending) and (best is None or slot > best[1]):
-                    best = entry, slot
-            return best
+            key = keys[page - run.start]
+            found = [
+                (entry, entry.chunk.keys.index(key)) for entry in pointers.get(key, ()) if entry.complete or pending
+            ]
+            return max(found, key=lambda pair: pair[1], default=None)
 
         return cover(run, find)
 
     def reserve(self, chunk: Chunk, size: int) -> Entry | None:
         """A leased, incomplete entry, or None if leases leave no room. The caller must `touch` it."""
-        if aligned(size) > self._extents.size:
-            return None
         while (offset := self._extents.take(size)) is None:
-            victim = next((entry for entry in self._victims() if not entry.leases), None)
+            victim = self._victim() if aligned(size) <= self._extents.size else None
             if victim is None:
                 return None
-            self.remove(victim)
             self.evictions += 1
-        entry = Entry(chunk, Extent(offset, size))
-        for slot, key in enumerate(chunk.keys):
-            self._pointers[chunk.group].setdefault(key, []).append((entry, slot))
-        self.lease(entry)
+            if victim.size == size:  # The usual case in a full tier, and it spares the allocator two steps.
+                self._unlist(victim)
+                offset = victim.extent.offset
+                break
+            self.remove(victim)
+        entry = Entry(chunk, Extent(offset, len(chunk.keys)), size)
+        pointers, alone = self._pointers[chunk.group], (entry,)
+        for key in chunk.keys:
+            pointers[key] = pointers.get(key, ()) + alone
+        self.leases += 1
         return entry
 
     def publish(self, entry: Entry) -> None:
         """Make a filled entry visible, in place of the shorter ones whose pages all lie in it."""
+        if not entry.listed:
+            return
+        self._report(True, entry.chunk)
         entry.complete = True
-        if entry.listed:
-            pointers = self._pointers[entry.chunk.group]
-            for slot, key in enumerate(entry.chunk.keys):
-                for other, its_slot in list(pointers[key]):
-                    if other is not entry and its_slot == len(other.chunk.keys) - 1 <= slot:
+        pointers, keys = self._pointers[entry.chunk.group], entry.chunk.keys
+        for key in keys:
+            if len(pointers[key]) > 1:
+                for other in pointers[key]:
+                    if other is not entry and other.chunk.keys[-1] == key and other.chunk.keys[0] in keys:
                         self.remove(other)
 
     def remove(self, entry: Entry) -> None:
-        if not entry.listed:
-            return
-        entry.listed = False
-        pointers = self._pointers[entry.chunk.group]
-        for slot, key in enumerate(entry.chunk.keys):
-            pointers[key].remove((entry, slot))
-            if not pointers[key]:
-                del pointers[key]
-        self._policy.remove(entry)
-        self._free_if_unused(entry)
+        if entry.listed:
+            self._unlist(entry)
+            if not entry.leases:
+                self._extents.give_back(entry.extent.offset, entry.size)
+
+    def clear(self) -> None:
+        for entry in list(self._victims()):
+            self.remove(entry)
 
     def touch(self, entries: Sequence[Entry]) -> None:
         """Note one request's use of these entries, the most valuable first."""
         self._policy.touch(entries)
 
-    def lease(self, entry: Entry) -> None:
-        entry.leases += 1
-        self.leases += 1
+    def lease(self, entries: Sequence[Entry]) -> None:
+        self.leases += len(entries)
+        for entry in entries:
+            entry.leases += 1
 
-    def release(self, entry: Entry) -> None:
-        entry.leases -= 1
-        self.leases -= 1
-        self._free_if_unused(entry)
+    def release(self, entries: Iterable[Entry]) -> None:
+        for entry in entries:
+            entry.leases -= 1
+            self.leases -= 1
+            if not entry.listed and not entry.leases:
+                self._extents.give_back(entry.extent.offset, entry.size)
 
     def _victims(self) -> Iterator[Entry]:
-        return cast(Iterator[Entry], self._policy.victims())
+        return cast("Iterator[Entry]", self._policy.victims())
 
-    def _free_if_unused(self, entry: Entry) -> None:
-        if not entry.listed and not entry.leases:
-            self._extents.give_back(*entry.extent)
+    def _victim(self) -> Entry | None:
+        for entry in self._victims():
+            if not entry.leases:
+                return entry
+        return None
+
+    def _unlist(self, entry: Entry) -> None:
+        entry.listed = False
+        pointers = self._pointers[entry.chunk.group]
+        for key in entry.chunk.keys:
+            if len(holders := pointers.pop(key)) > 1:
+                pointers[key] = tuple(other for other in holders if other is not entry)
+        self._policy.remove(entry)
+        if entry.complete:
+            self._report(False, entry.chunk)
+
+    def _report(self, stored: bool, chunk: Chunk) -> None:
+        """Report the pages of a chunk that no complete entry holds just now."""
+        if self.events is not None:
+            held = self.has_pages(chunk.group, chunk.keys)
+            if keys := [key for key, elsewhere in zip(chunk.keys, held, strict=True) if not elsewhere]:
+                self.events.append(RamEvent(stored, chunk.group, keys))

@@ -101,8 +101,10 @@ class CopyRun(Run):
             yield fence.device
 
     def _header(self, chunk: Chunk, model: str = "") -> Header:
-        size = len(chunk.keys) * self._layout.groups[chunk.group].page_bytes
-        return Header(self._rank.part(chunk.group), chunk.keys, size, model)
+        return Header(self._rank.part(chunk.group), chunk.keys, self._size(chunk.group, len(chunk.keys)), model)
+
+    def _size(self, group: int, pages: int) -> int:
+        return pages * self._layout.groups[group].page_bytes
 
     def _release_pages(self) -> None:
         self._fence = None  # Tasks that are still queued must not keep an engine's tensors alive.

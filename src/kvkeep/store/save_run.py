@@ -6,18 +6,26 @@ device --> staging ----> tier         where it has none
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 from kvkeep.core.extents import aligned
+from kvkeep.core.placement import Placement
 from kvkeep.devices.base import Fence, Move
 from kvkeep.host.memory import PIECE, Bytes
 from kvkeep.store.gate import Gate
-from kvkeep.store.jobs import Ended, Extent, Filled, Keep, Released, Result, SaveJob
+from kvkeep.store.jobs import Ended, Filled, Keep, Released, Result, SaveJob
 from kvkeep.store.rank import Rank, WatchedTier
 from kvkeep.store.runs import CopyRun, batches
 from kvkeep.tiers.record import Header
 
 _Wants = Sequence[tuple[WatchedTier, float]]
 """The tiers that lack a chunk, each with the score to write it with."""
+
+
+class _Fill(NamedTuple):
+    offset: int
+    size: int
+    placement: Placement
 
 
 class SaveRun(CopyRun):
@@ -43,15 +51,19 @@ class SaveRun(CopyRun):
             gate.shut()
 
     def _fill(self) -> None:
-        fresh = [(keep.extent, keep.placement) for keep in self._job.keeps if keep.extent and keep.placement]
-        for batch in batches(fresh, lambda pair: pair[0].size):
+        fresh = [
+            _Fill(extent.offset, self._size(chunk.group, extent.pages), placement)
+            for chunk, extent, placement in self._job.keeps
+            if extent and placement
+        ]
+        for batch in batches(fresh, lambda fill: fill.size):
             with self._device() as device, self._filling.passage():
-                device.to_host([Move(_pad(self._in_ram(extent), extent.size), where) for extent, where in batch])
+                device.to_host([Move(_pad(self._in_ram(offset, size), size), where) for offset, size, where in batch])
         with self._filling.passage():
             self._complete = True
         if fresh:
-            self._count("saved_bytes", "ram", sum(extent.size for extent, _ in fresh))
-            ahead = max(extent.offset + extent.size for extent, _ in fresh) + PIECE
+            self._count("saved_bytes", "ram", sum(fill.size for fill in fresh))
+            ahead = max(fill.offset + fill.size for fill in fresh) + PIECE
             self._rank.saver.submit(partial(self._rank.ram.reserve, ahead, self._pinner))
 
     def _filled(self) -> None:
@@ -91,7 +103,7 @@ class SaveRun(CopyRun):
             return
         if keep.extent is not None:
             with self._extents.passage():
-                self._write_payload(header, self._in_ram(keep.extent), want)
+                self._write_payload(header, self._in_ram(keep.extent.offset, header.size), want)
         elif keep.placement is not None:
             with self._rank.write_staging.borrow(header.size, self._pinner, self.deadline) as payload:
                 with self._device() as device:
@@ -110,8 +122,8 @@ class SaveRun(CopyRun):
                 self._failed.add(watched)
                 self._dropped = self._dropped or "no_room"
 
-    def _in_ram(self, extent: Extent) -> Bytes:
-        return self._rank.ram.view(extent.offset, aligned(extent.size), self._pinner)
+    def _in_ram(self, offset: int, size: int) -> Bytes:
+        return self._rank.ram.view(offset, aligned(size), self._pinner)
 
     def _fault(self, kind: str) -> None:
         super()._fault(kind)

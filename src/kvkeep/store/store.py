@@ -66,7 +66,7 @@ class Store:
         self._check_open()
         with self._changed:
             start = time.monotonic()
-            self._wait_for_saves(keys, timeout / 2)
+            self._wait_for_saves(keys, held, timeout / 2)
             ticket = self._decider.lookup(keys, held, max(timeout * 3 / 4 - (time.monotonic() - start), timeout / 4))
             self._dispatch(None)
         self.wait(ticket)
@@ -113,9 +113,9 @@ class Store:
         if self._pid != os.getpid():
             return True
         with self._changed:
-            saves = set(self._decider.saves())
+            saves = self._decider.saves()
             limit = max((save.seconds for save in saves), default=0)
-            return self._changed.wait_for(lambda: saves.isdisjoint(self._decider.saves()), limit)
+            return self._changed.wait_for(lambda: all(save.ended for save in saves), limit)
 
     def stats(self) -> Stats:
         with self._changed:
@@ -139,10 +139,10 @@ class Store:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _wait_for_saves(self, keys: Keys, seconds: float) -> None:
+    def _wait_for_saves(self, keys: Keys, held: int, seconds: float) -> None:
         """A request often follows its previous turn closely. A save that is waited for in vain gets no second wait."""
         self._given_up.intersection_update(self._decider.saves())
-        saves = [save for save in self._decider.saves(keys) if save not in self._given_up]
+        saves = [save for save in self._decider.saves_of(keys, held) if save not in self._given_up]
         limit = allowance(seconds, sum(save.size for save in saves))
         if not self._changed.wait_for(lambda: all(save.visible for save in saves), limit):
             self._given_up.update(saves)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from kvkeep.core.hits import Present
+from kvkeep.core.placement import Placement
 from kvkeep.store.jobs import JobId
 
 
@@ -29,11 +30,16 @@ class Load(Ticket):
     """The pages that did arrive."""
     tiers: tuple[str, ...] = ()
     """Where they came from."""
+    ram_share: float = 0.0
+    """The fraction of its bytes that is to come from RAM. It is known from the start."""
 
 
 @dataclass(eq=False)
 class Save(Ticket):
     size: int = 0
     """Bytes that it may copy from the device."""
+    sources: list[Placement] = field(default_factory=list)
+    """The device pages that it may read. The others that were offered are kept already."""
     visible: bool = False
     """Whether lookups now find all that this save is going to keep."""
+    ended: bool = False

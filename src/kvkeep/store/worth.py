@@ -1,37 +1,53 @@
 """The order in which a request's chunks are worth keeping. Eviction takes them from the end."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from operator import itemgetter
 
-from kvkeep.core.layout import Layout
+from kvkeep.core.keys import Keys
 from kvkeep.core.placement import Span, cells
+from kvkeep.store.jobs import Chunk
+
+Cell = tuple[Chunk, range, Span | None]
+"""Pages of one group within one cell of the grid, their positions, and the span that has them on the device."""
+
+_SPARE = 1 << 62
 
 
-class Cell(NamedTuple):
-    """A run of one group's pages within one cell of the grid, and the span that has them on the device, if any."""
-
-    group: int
-    run: range
-    span: Span | None
-
-
-def ranked_cells(layout: Layout, chunk_tokens: int, spans: Sequence[Span]) -> list[Cell]:
-    """The cells of `spans`, and the others that are needed to continue where the spans end.
+def ranked_cells(keys: Keys, chunk_tokens: int, spans: Sequence[Span], *, prefix: bool = True) -> list[Cell]:
+    """The cells of `spans` and, with `prefix`, the others that are needed to continue where the spans end.
 
     Needed cells come first, by position, so that a tail goes before its prefix in every group at once. Then come
     the windows and snapshots that only a branch could use.
     """
-    length = max((span.run.stop * layout.groups[span.group].page_tokens for span in spans), default=0)
-    ranked: list[tuple[tuple[bool, int], Cell]] = []
-    for index, group in enumerate(layout.groups):
-        size = group.cell_pages(chunk_tokens)
-        needed = group.needed(length - length % group.page_tokens)
-        found = [Cell(index, run, span) for span in spans if span.group == index for run in cells(span.run, size)]
-        offered = {cell.run.start // size for cell in found}
-        found += [
-            Cell(index, run, None) for need in needed for run in cells(need, size) if run.start // size not in offered
-        ]
-        for cell in found:
-            spare = not any(need.start < cell.run.stop and cell.run.start < need.stop for need in needed)
-            ranked.append(((spare, cell.run.start * group.page_tokens), cell))
-    return [cell for _, cell in sorted(ranked, key=lambda pair: pair[0])]
+    groups = keys.layout.groups
+    length = max((span.run.stop * groups[span.group].page_tokens for span in spans), default=0)
+    ranked: list[tuple[int, Cell]] = []
+    for index, group in enumerate(groups):
+        size, tokens = group.cell_pages(chunk_tokens), group.page_tokens
+        needed = group.needed(length - length % tokens)
+        own = [span for span in spans if span.group == index and span.pages]
+        stretches: list[tuple[range, Span | None]] = [(span.run, span) for span in own]
+        stretches += [(run, None) for need in needed if prefix for run in _outside(need, own, size)]
+        # A cell is spare if it lies between the first pages that are needed and the last.
+        first = needed[0].stop if needed and not needed[0].start else 0
+        last = needed[-1].start if needed else _SPARE
+        for stretch, span in stretches:
+            chain, base = tuple(keys.pages(index, stretch)), stretch.start
+            ranked += [
+                (
+                    run.start * tokens + (_SPARE if first <= run.start and run.stop <= last else 0),
+                    (Chunk(index, chain[run.start - base : run.stop - base]), run, span),
+                )
+                for run in cells(stretch, size)
+            ]
+    ranked.sort(key=itemgetter(0))
+    return [cell for _, cell in ranked]
+
+
+def _outside(run: range, spans: Sequence[Span], cell_pages: int) -> Iterator[range]:
+    """The parts of `run` in cells that no span reaches."""
+    start = run.start
+    for span in sorted(spans, key=lambda span: span.first):
+        yield range(start, max(min(span.first - span.first % cell_pages, run.stop), start))
+        start = min(max(start, -(-span.run.stop // cell_pages) * cell_pages), run.stop)
+    yield range(start, run.stop)
