@@ -8,6 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCABULARY = 256
 WINDOW = 40
+WORDS = " ".join(f"w{3 + index % 200}" for index in range(70))
 
 _BASE = {
     "vocab_size": VOCABULARY,

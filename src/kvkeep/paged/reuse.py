@@ -13,7 +13,6 @@ from kvkeep.paged.index import Page
 from kvkeep.paged.pool import Pool
 from kvkeep.paged.prompt import Prompt
 
-
 Want = tuple[Prompt, int, range]
 """A run of one group's whole pages, under the keys of a prompt."""
 
@@ -33,10 +32,10 @@ def whole_hit(pool: Pool, prompt: Prompt, *, tiers: bool = True) -> int:
         flags.append(bytes(map(pool.index.by_key[index].__contains__, keys)))
         if (hole := flags[-1].find(0)) >= 0:
             length = min(length, hole * group.page_tokens // layout.hit_tokens * layout.hit_tokens)
-    if length < limit and tiers and pool.copies.has_tiers:
-        return pool.copies.store.lookup(prompt.keys, on_device=[np.frombuffer(row, bool) for row in flags])
     if length < limit and not pool.rules.only_full:  # Windows and states can continue beyond a hole.
-        return longest_hit(layout, [np.frombuffer(row, bool) for row in flags], limit)
+        length = longest_hit(layout, [np.frombuffer(row, bool) for row in flags], limit)
+    if length < limit and tiers and pool.copies.has_tiers:
+        return pool.copies.store.lookup(prompt.keys, held=length, on_device=[np.frombuffer(row, bool) for row in flags])
     return length
 
 

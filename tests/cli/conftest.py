@@ -1,0 +1,38 @@
+import logging
+import sys
+
+import pytest
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
+
+from kvkeep.cli.app import main
+from tests.support.models import VOCABULARY, WORDS, tiny
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """A model that prefers sampling, with one token for each word."""
+    model = tiny(max_position_embeddings=128)
+    model.generation_config.update(do_sample=True, temperature=5.0, repetition_penalty=3.0)
+    model.save_pretrained(tmp_path / "model")
+    words = Tokenizer(models.WordLevel({f"w{index}": index for index in range(VOCABULARY)}, unk_token="w2"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path / "model")
+    (tmp_path / "text").write_text(WORDS)
+    return tmp_path
+
+
+@pytest.fixture
+def kvkeep(monkeypatch, capsys, folder):
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["kvkeep", *arguments])
+        capsys.readouterr()
+        with monkeypatch.context() as patch, pytest.raises(SystemExit) as exit_:  # noqa: PT012
+            patch.setattr(logging.getLogger("kvkeep"), "handlers", [])
+            patch.setattr(logging.getLogger("kvkeep"), "propagate", True)
+            main()
+        return exit_.value.code or 0, *capsys.readouterr()
+
+    monkeypatch.chdir(folder)
+    monkeypatch.setenv("TRANSFORMERS_SDPA_FORCE_GQA", "0")
+    return run
