@@ -65,7 +65,7 @@ def test_twin_the_state_machine_notices(monkeypatch):
 
 @pytest.mark.parametrize("commits", [400, pytest.param(160_001, marks=pytest.mark.slow)])
 def test_a_long_run_of_commits_into_the_stale_range_with_suspensions_between_them(commits):
-    """History runs 17 tokens ahead, so each page is behind the window when it is named. A rival evicts it all at times."""
+    """History runs 17 tokens ahead, so each page is behind the window when it is named. At times all is evicted."""
     layout = Layout((Group(Window(3, sinks=1), 1, (16,)),))
     done = 0
     with CheckingEngine(layout, 24, ram="4MiB", save="on_eviction") as engine:

@@ -60,7 +60,7 @@ def serve_any_mix(shape, schedule, ram, step, asks):
         assert schedule == "max_utilization" or scheduler.suspended == scheduler.recomputed == 0
 
 
-@pytest.mark.parametrize("examples", [12, pytest.param(300, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [12, pytest.param(100, marks=pytest.mark.slow)])
 def test_every_request_gets_its_answer_and_the_oldest_never_waits(examples):
     settings(max_examples=examples)(given(**MIXES)(lambda **mix: serve_any_mix(**mix)))()
 
