@@ -36,6 +36,7 @@ class Runner:
     def __init__(self, model: Any, anatomy: Anatomy, cache: PagedCache, workspace: Workspace, can_pad: bool) -> None:
         self._model = model
         self._config = model.config.get_text_config(decoder=True)
+        self._is_eager = self._config._attn_implementation == "eager"
         self._anatomy = anatomy
         self._workspace = workspace
         self._accepted = inspect.signature(type(model).forward).parameters
@@ -147,6 +148,8 @@ class Runner:
         pending.remove(layer_idx)
         group, keys, values = self._workspace.planes[layer_idx]
         attended = keys.update(key_states, *slots[group]), values.update(value_states, *slots[group])
+        if self._is_eager:  # Its products would copy them anyway, and some models take views that need this.
+            attended = attended[0].contiguous(), attended[1].contiguous()
         _show(stock.layers[layer_idx], *attended, columns)
         return attended
 
