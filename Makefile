@@ -1,14 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+VLLM := .venv-vllm/bin
+VLLM_READY := .venv-vllm/.ready
 
 .PHONY: demo test check lint bench
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
 
-test: lint
+test: lint $(VLLM_READY)
 	$(BIN)/pytest
+	$(VLLM)/pytest tests/vllm_front
 
 check: lint
 	$(BIN)/pytest -m "not slow"
@@ -19,12 +22,20 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(READY)
+bench: $(READY) $(VLLM_READY)
 	$(BIN)/python benchmarks/first_token.py
 	$(BIN)/python benchmarks/no_reuse.py
 	$(BIN)/python benchmarks/peak_memory.py
+	$(VLLM)/python benchmarks/vllm_first_token.py
+	$(VLLM)/python benchmarks/vllm_no_reuse.py
+	$(VLLM)/python benchmarks/vllm_scheduler.py
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+$(VLLM_READY): pyproject.toml tests/vllm_front/install.py
+	$(PYTHON) -m venv .venv-vllm
+	$(VLLM)/python tests/vllm_front/install.py
 	touch $@

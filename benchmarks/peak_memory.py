@@ -9,7 +9,7 @@ import subprocess
 import sys
 
 RAM_MIB = [0, 256]
-RUNS = 3
+RUNS = 2
 
 
 def run_calls(ram_mib):

@@ -1,7 +1,10 @@
+import importlib.util
 import os
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+collect_ignore = [] if importlib.util.find_spec("vllm") else ["vllm_front"]  # `make test` runs it in .venv-vllm.
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

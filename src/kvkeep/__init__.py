@@ -37,6 +37,7 @@ __all__ = [
 _HOMES = {
     "Full": "core.retention",
     "Group": "core.layout",
+    "KVKeepConnector": "integrations.vllm.connector",  # vLLM asks for it by name; `import *` must not need vLLM.
     "Keys": "core.keys",
     "Layout": "core.layout",
     "Lease": "core.lease",

@@ -1,21 +1,18 @@
 """The commands and their flags. Each command's own module is imported only when it runs, so `--help` is quick."""
 
+import json
 import logging
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from kvkeep.cli.console import MistakeError, log_to_stderr
+from kvkeep.cli.flags import ChunkTokens, Disk, DiskSize, Policy, Ram, Timeout, checked_settings
 from kvkeep.errors import SettingsError, explaining_extras
-from kvkeep.settings import Settings, load_settings
 
 app = typer.Typer(add_completion=False, no_args_is_help=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-
-
-def _setting(name: str, metavar: str) -> Any:
-    return typer.Option(help=Settings.model_fields[name].description, metavar=metavar, show_default=False)
 
 
 @app.callback()
@@ -25,6 +22,7 @@ def kvkeep() -> None:
 
 @app.command()
 def run(
+    context: typer.Context,
     model: Annotated[str, typer.Argument(help="A model's name on the Hugging Face Hub, or its folder.")],
     prompt: Annotated[str, typer.Argument(help="What to ask.")],
     file: Annotated[list[Path] | None, typer.Option(help="A text file to put before the prompt. Repeatable.")] = None,
@@ -34,29 +32,37 @@ def run(
     ] = "auto",
     device: Annotated[str, typer.Option(help="A torch device. auto: the accelerator, if there is one.")] = "auto",
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object in place of the answer.")] = False,
-    ram: Annotated[str | None, _setting("ram", "SIZE")] = None,
-    disk: Annotated[str | None, _setting("disk", "FOLDER")] = None,
-    disk_size: Annotated[str | None, _setting("disk_size", "SIZE")] = None,
-    policy: Annotated[str | None, _setting("policy", "NAME")] = None,
-    chunk_tokens: Annotated[str | None, _setting("chunk_tokens", "N")] = None,
-    timeout: Annotated[str | None, _setting("timeout", "SECONDS")] = None,
+    ram: Ram = None,
+    disk: Disk = None,
+    disk_size: DiskSize = None,
+    policy: Policy = None,
+    chunk_tokens: ChunkTokens = None,
+    timeout: Timeout = None,
 ) -> None:
     """Stream a model's greedy answer, reusing the KV of any earlier run that started the same way."""
     from kvkeep.cli.texts import join_prompt
 
-    settings = {
-        "ram": ram,
-        "disk": disk,
-        "disk_size": disk_size,
-        "policy": policy,
-        "chunk_tokens": chunk_tokens,
-        "timeout": timeout,
-    }
-    load_settings(**settings)  # Mistakes show before the slow imports.
+    settings = checked_settings(context)
     text = join_prompt(file or [], prompt)
     with explaining_extras():
         from kvkeep.cli.run import answer
     answer(model, text, max_new_tokens=max_new_tokens, dtype=dtype, device=device, as_json=as_json, settings=settings)
+
+
+@app.command()
+def vllm_config(
+    context: typer.Context,
+    ram: Ram = None,
+    disk: Disk = None,
+    disk_size: DiskSize = None,
+    policy: Policy = None,
+    chunk_tokens: ChunkTokens = None,
+    timeout: Timeout = None,
+) -> None:
+    """Print the value for vLLM's --kv-transfer-config. Under vLLM, the disk tier is off unless --disk is given."""
+    from kvkeep.integrations.vllm.config import transfer_config
+
+    print(json.dumps(transfer_config(**checked_settings(context))))
 
 
 def main() -> None:

@@ -175,6 +175,10 @@ class Decider:
         lease.release()
         return Save(next(self._ids), done=True, visible=True, ended=True)
 
+    @property
+    def open_lookups(self) -> int:
+        return len(self._lookups)
+
     def saves(self) -> list[Save]:
         return [state.ticket for state in self._saves.values()]
 

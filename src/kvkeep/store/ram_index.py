@@ -1,7 +1,7 @@
 """Which chunks the RAM tier holds, where, and who is using them."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, cast
 
@@ -22,6 +22,8 @@ class Entry:
     """Until every rank has filled it, only saves see it, so that they do not store it twice."""
     listed: bool = True
     """An entry that has left the index keeps its memory until its last lease ends."""
+    overlaps: bool = False
+    """Whether another entry has ever held one of its pages. Those that never did take shorter paths."""
 
 
 class RamEvent(NamedTuple):
@@ -38,7 +40,9 @@ class RamIndex:
     def __init__(self, size: int, policy: Policy) -> None:
         self._extents = Extents(size)
         self._policy = policy
+        self._victims = cast("Callable[[], Iterator[Entry]]", policy.victims)
         self._pointers: defaultdict[int, dict[Key, tuple[Entry, ...]]] = defaultdict(dict)
+        self._incomplete = 0
         self.leases = 0
         self.evictions = 0
         self.events: list[RamEvent] | None = None
@@ -50,6 +54,8 @@ class RamIndex:
 
     def has_pages(self, group: int, keys: Sequence[Key]) -> list[bool]:
         pointers = self._pointers[group]
+        if not self._incomplete:
+            return list(map(pointers.__contains__, keys))
         return [
             entries is not None and (entries[0].complete or any(entry.complete for entry in entries))
             for entries in map(pointers.get, keys)
@@ -88,7 +94,11 @@ class RamIndex:
         entry = Entry(chunk, Extent(offset, len(chunk.keys)), size)
         pointers, alone = self._pointers[chunk.group], (entry,)
         for key in chunk.keys:
-            pointers[key] = pointers.get(key, ()) + alone
+            if (holders := pointers.setdefault(key, alone)) is not alone:
+                pointers[key] = holders + alone
+                for holder in pointers[key]:
+                    holder.overlaps = True
+        self._incomplete += 1
         self.leases += 1
         return entry
 
@@ -96,11 +106,13 @@ class RamIndex:
         """Make a filled entry visible, in place of the shorter ones whose pages all lie in it."""
         if not entry.listed:
             return
-        self._report(True, entry.chunk)
+        if self.events is not None:
+            self._report(self.events, True, entry.chunk)
         entry.complete = True
-        pointers, keys = self._pointers[entry.chunk.group], entry.chunk.keys
-        for key in keys:
-            if len(pointers[key]) > 1:
+        self._incomplete -= 1
+        if entry.overlaps:
+            pointers, keys = self._pointers[entry.chunk.group], entry.chunk.keys
+            for key in keys:
                 for other in pointers[key]:
                     if other is not entry and other.chunk.keys[-1] == key and other.chunk.keys[0] in keys:
                         self.remove(other)
@@ -131,9 +143,6 @@ class RamIndex:
             if not entry.listed and not entry.leases:
                 self._extents.give_back(entry.extent.offset, entry.size)
 
-    def _victims(self) -> Iterator[Entry]:
-        return cast("Iterator[Entry]", self._policy.victims())
-
     def _victim(self) -> Entry | None:
         for entry in self._victims():
             if not entry.leases:
@@ -144,15 +153,17 @@ class RamIndex:
         entry.listed = False
         pointers = self._pointers[entry.chunk.group]
         for key in entry.chunk.keys:
-            if len(holders := pointers.pop(key)) > 1:
+            holders = pointers.pop(key)
+            if entry.overlaps and len(holders) > 1:
                 pointers[key] = tuple(other for other in holders if other is not entry)
         self._policy.remove(entry)
-        if entry.complete:
-            self._report(False, entry.chunk)
+        if not entry.complete:
+            self._incomplete -= 1
+        elif self.events is not None:
+            self._report(self.events, False, entry.chunk)
 
-    def _report(self, stored: bool, chunk: Chunk) -> None:
+    def _report(self, events: list[RamEvent], stored: bool, chunk: Chunk) -> None:
         """Report the pages of a chunk that no complete entry holds just now."""
-        if self.events is not None:
-            held = self.has_pages(chunk.group, chunk.keys)
-            if keys := [key for key, elsewhere in zip(chunk.keys, held, strict=True) if not elsewhere]:
-                self.events.append(RamEvent(stored, chunk.group, keys))
+        held = self.has_pages(chunk.group, chunk.keys)
+        if keys := [key for key, elsewhere in zip(chunk.keys, held, strict=True) if not elsewhere]:
+            events.append(RamEvent(stored, chunk.group, keys))

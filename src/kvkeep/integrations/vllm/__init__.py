@@ -1,0 +1,1 @@
+"""`KVKeepConnector`: the front for vLLM."""

@@ -1,0 +1,139 @@
+"""vLLM's hooks, each passed on to the side that it belongs to."""
+
+import logging
+from collections.abc import Iterable
+from typing import Any
+
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorBase_V1,
+    KVConnectorRole,
+    KVConnectorTransferResults,
+    SupportsHMA,
+)
+from vllm.v1.metrics.cache_hit_source import CacheHitSource
+
+from kvkeep.integrations.vllm import support
+from kvkeep.integrations.vllm.config import vllm_settings
+from kvkeep.integrations.vllm.messages import Handshake, Orders, Results
+from kvkeep.integrations.vllm.metrics import Exporter, Report
+from kvkeep.integrations.vllm.scheduler import SchedulerSide
+from kvkeep.integrations.vllm.worker import WorkerSide
+
+# The store's messages then appear in vLLM's log, in its format and at its level.
+logging.getLogger("kvkeep").parent = logging.getLogger("vllm")
+
+
+class KVKeepConnector(KVConnectorBase_V1, SupportsHMA):
+    """`kvkeep vllm-config` prints the configuration that selects it."""
+
+    _scheduler: SchedulerSide
+    _worker: WorkerSide
+
+    def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
+        support.check_config(vllm_config)
+        super().__init__(vllm_config, role, kv_cache_config)
+        self._settings = vllm_settings(**vllm_config.kv_transfer_config.kv_connector_extra_config)
+        if role == KVConnectorRole.WORKER:
+            self._worker = WorkerSide(vllm_config, kv_cache_config, self._settings)
+        else:
+            support.insist_on_recompute(vllm_config)
+
+    @property
+    def requires_kv_delivery(self) -> bool:
+        return False
+
+    def shutdown(self) -> None:
+        for side in ("_scheduler", "_worker"):
+            if hasattr(self, side):
+                getattr(self, side).close()
+
+    # In a worker.
+
+    def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
+        self._worker.register(kv_caches)
+
+    def unregister_kv_caches(self) -> None:
+        self._worker.flush()  # Sleep is about to unmap the blocks.
+
+    def get_handshake_metadata(self) -> Handshake:
+        return self._worker.handshake()
+
+    def bind_connector_metadata(self, connector_metadata: Orders) -> None:
+        super().bind_connector_metadata(connector_metadata)
+        self._worker.begin_step(connector_metadata)
+
+    def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
+        self._worker.start_loads()
+
+    def wait_for_layer_load(self, layer_name: str) -> None:
+        """A request is scheduled only when its load has ended."""
+
+    def save_kv_layer(self, layer_name: str, kv_layer: Any, attn_metadata: Any, **kwargs: Any) -> None:
+        """Chunks hold all layers, so they are saved when the step ends."""
+
+    def wait_for_save(self) -> None:
+        self._worker.start_saves()
+
+    def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
+        return self._worker.transfers(finished_req_ids)
+
+    def build_connector_worker_meta(self) -> Results | None:
+        return self._worker.results()
+
+    # In the scheduler.
+
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Handshake]) -> None:
+        if not hasattr(self, "_scheduler"):  # The ranks shake hands again after a sleep.
+            config, cache_config = self._vllm_config, self._kv_cache_config
+            self._scheduler = SchedulerSide(config, cache_config, self._kv_cache_manager, self._settings, metadata)
+
+    def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int | None, bool]:
+        tokens = self._scheduler.match(request, num_computed_tokens)
+        return tokens, bool(tokens)
+
+    def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
+        self._scheduler.admit(request, blocks.blocks, num_external_tokens)
+
+    def get_external_cache_hit_sources(self, request: Any, num_external_tokens: int) -> dict[Any, int]:
+        in_ram = self._scheduler.ram_tokens(request, num_external_tokens)
+        sources = {CacheHitSource.HOST: in_ram, CacheHitSource.DISK: num_external_tokens - in_ram}
+        return {source: tokens for source, tokens in sources.items() if tokens}
+
+    def build_connector_meta(self, scheduler_output: Any) -> Orders:
+        return self._scheduler.plan_step(scheduler_output)
+
+    def update_connector_output(self, connector_output: Any) -> None:
+        if connector_output.kv_connector_worker_meta is not None:
+            self._scheduler.receive(connector_output.kv_connector_worker_meta.results)
+
+    def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, None]:
+        """vLLM may free the blocks at once: those that a save still reads are pinned."""
+        self._scheduler.finish(request)
+        return False, None
+
+    request_finished_all_groups = request_finished
+
+    def has_pending_push_work(self) -> bool:
+        return hasattr(self, "_scheduler") and self._scheduler.is_busy
+
+    def reset_cache(self) -> bool:
+        self._scheduler.reset()
+        return True
+
+    def take_events(self) -> Iterable[Any]:
+        return self._scheduler.publisher.take() if self._scheduler.publisher is not None else ()
+
+    def get_kv_connector_stats(self) -> Report | None:
+        """The ranks' counts travel with their results, so only the scheduler has anything to report."""
+        data = self._scheduler.meter.take() if hasattr(self, "_scheduler") else None
+        return Report(data) if data else None
+
+    @classmethod
+    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> Report:
+        return Report(data or {})
+
+    @classmethod
+    def build_prom_metrics(
+        cls, vllm_config: Any, metric_types: Any, labelnames: list[str], per_engine_labelvalues: dict[int, list[object]]
+    ) -> Exporter:
+        return Exporter(vllm_config, metric_types, labelnames, per_engine_labelvalues)

@@ -1,0 +1,76 @@
+"""Publish the RAM tier's stored and removed blocks as vLLM's KV events, for routers."""
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import Any
+
+from vllm.distributed.kv_events import MEDIUM_CPU, BlockRemoved, BlockStored
+from vllm.v1.core.kv_cache_utils import generate_block_hash_extra_keys, maybe_convert_block_hash, to_event_extra_keys
+
+from kvkeep.core.keys import Key, Keys
+from kvkeep.core.layout import Layout
+from kvkeep.core.placement import Span
+from kvkeep.store.decider import Decider
+from kvkeep.store.tickets import Save
+
+
+class Publisher:
+    """Events name blocks by vLLM's own hashes, so that they line up with those of its GPU cache."""
+
+    def __init__(self, decider: Decider, layout: Layout, hash_tokens: int) -> None:
+        self._ram_events = decider.watch_ram()
+        self._layout = layout
+        self._hash_tokens = hash_tokens
+        self._expected: dict[Save, tuple[Any, dict[tuple[int, Key], int]]] = {}
+        self._hashes: dict[tuple[int, Key], Any] = {}
+        self._events: list[Any] = []
+
+    def expect(self, save: Save, request: Any, keys: Keys, spans: Sequence[Span]) -> None:
+        """Keep what is needed to describe a save's blocks until they are visible."""
+        if save.sources:
+            pages = {
+                (span.group, key): page
+                for span in spans
+                for page, key in zip(span.run, keys.pages(span.group, span.run), strict=True)
+            }
+            self._expected[save] = request, pages
+
+    def collect(self) -> None:
+        for stored, group, keys in self._ram_events:
+            if stored:
+                self._events += self._stored(group, keys)
+            else:
+                hashes = [self._hashes.pop((group, key)) for key in keys]
+                self._events.append(BlockRemoved(block_hashes=hashes, medium=MEDIUM_CPU, group_idx=group))
+        self._ram_events.clear()
+        self._expected = {save: source for save, source in self._expected.items() if not save.visible}
+
+    def take(self) -> list[Any]:
+        self.collect()
+        events, self._events = self._events, []
+        return events
+
+    def _stored(self, group: int, keys: Sequence[Key]) -> Iterator[Any]:
+        request, pages = next(
+            source for source in self._expected.values() if all((group, key) in source[1] for key in keys)
+        )
+        size, lora = self._layout.groups[group].page_tokens, request.lora_request
+
+        def hash_of(page: int) -> Any:
+            return maybe_convert_block_hash(request.block_hashes[(page + 1) * size // self._hash_tokens - 1])
+
+        self._hashes.update(((group, key), hash_of(pages[group, key])) for key in keys)
+        for _, members in groupby(enumerate(pages[group, key] for key in keys), lambda pair: pair[1] - pair[0]):
+            run = [page for _, page in members]
+            extras = [generate_block_hash_extra_keys(request, page * size, (page + 1) * size, 0)[0] for page in run]
+            yield BlockStored(
+                block_hashes=[hash_of(page) for page in run],
+                parent_block_hash=hash_of(run[0] - 1) if run[0] else None,
+                token_ids=list(request.all_token_ids[run[0] * size : (run[-1] + 1) * size]),
+                block_size=size,
+                lora_id=lora and lora.adapter_id,
+                lora_name=lora and lora.name,
+                medium=MEDIUM_CPU,
+                extra_keys=to_event_extra_keys(extras),
+                group_idx=group,
+            )

@@ -1,0 +1,132 @@
+"""All that decides one rank's KV besides the tokens.
+
+The weights are identified by their files. The tensors in memory would not do: some backends repack their weights
+and drop the originals.
+"""
+
+import json
+import logging
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import vllm
+from huggingface_hub import try_to_load_from_cache
+
+from kvkeep.core.keys import digest
+from kvkeep.integrations.vllm import files
+from kvkeep.store.notes import Notes
+
+log = logging.getLogger("kvkeep")
+
+_IDLE_SETTINGS = {"_name_or_path", "_commit_hash", "transformers_version"}
+_FIXED_ROPES = {"default", "linear", "llama3", "yarn", "deepseek_yarn", "proportional"}
+"""Other kinds of RoPE may be scaled by the longest length that the server allows."""
+_MEDIA_SETTINGS = (
+    "mm_processor_kwargs",
+    "media_io_kwargs",
+    "video_pruning_rate",
+    "video_pruning_method",
+    "mm_encoder_attn_dtype",
+)
+
+
+def weights_digest(config: Any, notes: Notes) -> bytes | None:
+    """The ranks of a host each read a share. None, with a warning, if the files do not say what was loaded."""
+    start = time.monotonic()
+    models, drafting = [config.model_config], config.speculative_config
+    if drafting is not None and (drafting.use_eagle() or drafting.uses_draft_model()):
+        models.append(drafting.draft_model_config)  # Its layers have their KV in the same blocks.
+    try:
+        found = digest(*(_weights_of(model, config, notes) for model in models))
+    except (OSError, ValueError) as error:
+        log.warning("The weights cannot be identified: %s. This instance's hits will not outlive it.", error)
+        return None
+    log.info("Identified the weights in %.2f s.", time.monotonic() - start)
+    return found
+
+
+def _weights_of(model: Any, config: Any, notes: Notes) -> bytes:
+    loading, shares = config.load_config, config.parallel_config.local_world_size
+    share = config.parallel_config.rank % shares
+    if loading.load_format == "dummy":
+        raise ValueError("they are dummy weights")
+    source = Path(model.model_weights or model.model)
+    is_local = source.exists()
+    if not is_local:
+        source = _snapshot(model, loading)
+    paths = files.weight_files(source)
+    if not paths:
+        raise ValueError(f"{source} holds no weight files")
+    name = f"weights {share}/{shares} {files.signature(paths)}"
+    found = notes.recall(name)
+    if found is None:
+        found = files.contents(paths, share, shares).hex()
+        notes.remember(name, found)
+    # vLLM names an instance by the time at which it was configured, which is before it loads anything. The Hub's
+    # cache fills itself after that, but never rewrites a file.
+    latest = max(stat.st_ctime_ns for path in paths for stat in (path.stat(), path.lstat()))
+    changed = is_local and latest > int(config.instance_id)
+    if changed or not name.endswith(files.signature(paths)):
+        raise ValueError(f"the files in {source} have changed since this instance started")
+    return bytes.fromhex(found)
+
+
+def _snapshot(model: Any, loading: Any) -> Path:
+    """The folder in the Hub's cache that vLLM has loaded from."""
+    if model.model_weights:
+        raise ValueError(f"{model.model_weights} is not a local folder")
+    revision = model.revision or getattr(model.hf_config, "_commit_hash", None)
+    for name in ("model.safetensors", "model.safetensors.index.json", "config.json", "params.json"):
+        if isinstance(path := try_to_load_from_cache(model.model, name, loading.download_dir, revision), str):
+            return Path(path).parent
+    raise ValueError(f"{model.model} is neither a local folder nor in the Hub's cache")
+
+
+def setup_digest(config: Any, groups: Sequence[Any], kv_caches: dict[str, Any]) -> bytes:
+    """The configuration, and for each layer its backend and how its bytes lie in a block."""
+    model, cache, parallel = config.model_config, config.cache_config, config.parallel_config
+    rope = getattr(model.hf_text_config, "rope_parameters", None) or {}
+    ropes = {part.get("rope_type", "default") for part in (rope, *rope.values()) if isinstance(part, dict)}
+    layers = config.compilation_config.static_forward_context
+    facts = {
+        "vllm": vllm.__version__,
+        "device": config.device_config.device_type,
+        "config": _settings(model.hf_config.to_dict()),
+        "model": [model.architecture, model.dtype, model.quantization, model.quantization_config, model.model_impl],
+        "code": model.model_class_overrides,
+        "window": model.disable_sliding_window,
+        "length": None if ropes <= _FIXED_ROPES else model.max_model_len,
+        "loading": [config.load_config.load_format, config.load_config.ignore_patterns],
+        "media": [getattr(model.multimodal_config, name, None) for name in _MEDIA_SETTINGS],
+        "cache": [cache.cache_dtype, cache.kv_cache_dtype_skip_layers, cache.kv_cache_layout],
+        "states": [cache.mamba_cache_dtype, cache.mamba_ssm_cache_dtype, vllm.envs.VLLM_SSM_CONV_STATE_LAYOUT],
+        "lora": [getattr(config.lora_config, name, None) for name in ("target_modules", "enable_tower_connector_lora")],
+        "parallel": [parallel.tensor_parallel_size, parallel.pipeline_parallel_size],
+        "groups": [
+            [(name, spec, _backend(layers.get(name)), *_geometry(kv_caches[name])) for name, spec in group]
+            for group in groups
+        ],
+    }
+    return digest(json.dumps(facts, sort_keys=True, default=_spell))
+
+
+def _backend(layer: Any) -> str:
+    backend = layer.get_attn_backend() if layer is not None else None
+    return f"{getattr(backend, '__module__', '')}.{getattr(backend, '__qualname__', '')}"
+
+
+def _geometry(tensor: Any) -> tuple[object, ...]:
+    """Strides grow with the number of blocks in some layouts, so only their order counts."""
+    return tensor.dtype, tensor.shape[1:], sorted(range(1, tensor.ndim), key=tensor.stride)
+
+
+def _settings(config: Any) -> Any:
+    if isinstance(config, dict):
+        return {str(name): _settings(value) for name, value in config.items() if name not in _IDLE_SETTINGS}
+    return config
+
+
+def _spell(value: object) -> object:
+    return sorted(map(str, value)) if isinstance(value, set | frozenset) else str(value)

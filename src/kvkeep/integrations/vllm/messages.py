@@ -1,0 +1,48 @@
+"""What passes between vLLM's scheduler and its workers. vLLM pickles these."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from vllm.distributed.kv_transfer.kv_connector.v1 import base
+
+from kvkeep.store.jobs import JobId, LoadJob, LookupJob, Result, SaveJob
+
+
+@dataclass(frozen=True)
+class Handshake(base.KVConnectorHandshakeMetadata):
+    """One rank, as it starts."""
+
+    fingerprint: bytes | None
+    """Of all that decides this rank's bytes; None if its weights cannot be identified."""
+    page_bytes: tuple[int, ...]
+    ram: int
+    has_disk: bool
+
+
+class AdapterUse(NamedTuple):
+    """The adapter that a request's keys assume. Only a worker knows which one it has really loaded."""
+
+    id: int
+    digest: bytes
+    reuses_blocks: bool
+    """Whether the request started from vLLM's own prefix cache, which knows adapters by name only."""
+
+
+@dataclass
+class Orders(base.KVConnectorMetadata):
+    """One step's work for every rank. Copies come with the id of their request."""
+
+    lookups: list[LookupJob] = field(default_factory=list)
+    loads: list[tuple[str, LoadJob, AdapterUse | None]] = field(default_factory=list)
+    saves: list[tuple[str, SaveJob]] = field(default_factory=list)
+    cancelled: list[JobId] = field(default_factory=list)
+    adapters: dict[str, AdapterUse] = field(default_factory=dict)
+    """Of the requests that this step computes."""
+
+
+@dataclass
+class Results(base.KVConnectorWorkerMetadata):
+    results: list[Result]
+
+    def aggregate(self, other: "Results") -> "Results":
+        return Results(self.results + other.results)

@@ -1,0 +1,70 @@
+"""What the scheduler's side remembers of each request."""
+
+import sys
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any
+
+from kvkeep.core.keys import Keys
+from kvkeep.core.layout import Layout
+from kvkeep.integrations.vllm.messages import AdapterUse
+from kvkeep.store.tickets import Load, Lookup
+
+
+@dataclass(eq=False)
+class Track:
+    request: Any
+    adapter: Future[bytes | None] | None = None
+    deadline: float | None = None
+    """When the request stops waiting for its adapter's digest and for saves of its prefix."""
+    keys: Keys | None = None
+    limit: int = sys.maxsize
+    """Nothing is cached from this token on."""
+    lookup: Lookup | None = None
+    held: int = 0
+    """The tokens that vLLM's own cache had for it when it was last asked about."""
+    held_at_lookup: int = 0
+    reuses_blocks: bool = False
+    load: Load | None = None
+    saved: int = 0
+    """The length up to which its blocks have been offered since it was last admitted."""
+    owes_prefix: bool = False
+    """Whether its latest blocks were saved without marking the earlier ones as used."""
+    is_behind: bool = False
+    """Whether its latest save was dropped for lack of pins. A run of such drops counts once."""
+    media: dict[int, bytes] = field(default_factory=dict)
+
+    @property
+    def load_has_failed(self) -> bool:
+        """One failed load is followed by a recompute, not by another try."""
+        return self.load is not None and not self.load.complete
+
+    def make_keys(self, layout: Layout, namespace: bytes, label: str) -> None:
+        adapter = self.adapter.result() if self.adapter else b""
+        assert adapter is not None
+        salt = self.request.cache_salt or ""
+        self.keys = Keys(layout, namespace, salt=salt, adapter=adapter, media=self.media, model=label)
+
+    def keys_to(self, length: int) -> Keys:
+        assert self.keys is not None
+        self.keys.extend(self.request.all_token_ids[len(self.keys) : length])
+        return self.keys
+
+    def adapter_use(self) -> AdapterUse | None:
+        if self.keys is None or self.adapter is None:
+            return None
+        return AdapterUse(self.request.lora_request.lora_int_id, self.adapter.result() or b"", self.reuses_blocks)
+
+
+def start_track(request: Any, media_has_digests: bool) -> Track:
+    track = Track(request)
+    if request.prompt_embeds is not None or request.resumable:  # Its token ids do not, or will not, decide its KV.
+        track.limit = 0
+    for feature in request.mm_features:
+        place = feature.mm_position
+        track.media[place.offset] = (
+            track.media.get(place.offset, b"") + repr((feature.identifier, place.length)).encode()
+        )
+        if not media_has_digests:
+            track.limit = min(track.limit, place.offset)
+    return track

@@ -1,0 +1,151 @@
+"""The connector in a worker: it hands the scheduler's jobs to this rank's mover, behind fences."""
+
+import atexit
+import copy
+import threading
+from collections import deque
+from concurrent.futures import Future
+from typing import Any
+
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
+
+from kvkeep.core.keys import digest
+from kvkeep.core.layout import Group
+from kvkeep.devices.base import Device
+from kvkeep.host.limits import available_memory
+from kvkeep.integrations.vllm import pages, support
+from kvkeep.integrations.vllm.adapters import LoadedAdapters
+from kvkeep.integrations.vllm.fingerprint import setup_digest, weights_digest
+from kvkeep.integrations.vllm.messages import Handshake, Orders, Results
+from kvkeep.settings import Settings
+from kvkeep.store.jobs import JobId, Loaded, Result
+from kvkeep.store.mover import Mover
+from kvkeep.store.notes import Notes
+from kvkeep.tiers.disk.opening import open_disk
+
+
+class WorkerSide:
+    def __init__(self, config: Any, cache_config: Any, settings: Settings) -> None:
+        self._config = config
+        self._blocks = cache_config.num_blocks
+        groups = cache_config.kv_cache_groups
+        self._groups = [Group(support.retention(group), group.kv_cache_spec.block_size, (1,)) for group in groups]
+        # vLLM later adds layers that only share another's blocks, so the names are copied now.
+        self._layers = [list(zip(group.layer_names, support.layer_specs(group), strict=False)) for group in groups]
+
+        parallel = config.parallel_config
+        sharers = parallel.local_world_size * max(parallel.data_parallel_size_local, 1)
+        self._ram = (available_memory() // 4 if settings.ram is None else settings.ram) // sharers
+        stage, rank = divmod(parallel.rank % parallel.world_size, parallel.tensor_parallel_size)
+        shard = f"stage {stage} shard {rank // cache_config.kv_tp_replicas}"
+        self._disk = open_disk(settings)
+        self._results: deque[Result] = deque()
+        self._mover = Mover(
+            ram=self._ram,
+            tiers=[self._disk] if self._disk else [],
+            timeout=settings.timeout,
+            report=self._results.append,
+            shards=dict.fromkeys(range(len(groups)), shard),
+        )
+        self._notes = Notes(self._disk, settings.timeout)
+        self._weights: Future[bytes | None] = Future()
+        threading.Thread(target=self._identify_weights, name="kvkeep-fingerprint", daemon=True).start()
+        self._adapters = LoadedAdapters() if config.lora_config is not None else None
+
+        self._device: Device | None = None
+        self._setup = b""
+        self._orders = Orders()
+        self._loading: dict[JobId, str] = {}
+        self._mistrusted: set[str] = set()
+        self._finished: set[str] = set()
+        self._outgoing: list[Result] = []
+        self._closed = False
+        atexit.register(self.close)
+
+    def register(self, kv_caches: dict[str, Any]) -> None:
+        tensors = [[kv_caches[name] for name, _ in layers] for layers in self._layers]
+        self._device = pages.make_device(self._groups, tensors, self._blocks)
+        self._setup = setup_digest(self._config, self._layers, kv_caches)
+
+    def handshake(self) -> Handshake:
+        """The weights have been hashed since this side was made, beside the rest of the start."""
+        assert self._device is not None
+        weights = self._weights.result()
+        sizes = tuple(group.page_bytes for group in self._device.layout.groups)
+        return Handshake(weights and digest(weights, self._setup), sizes, self._ram, self._disk is not None)
+
+    def begin_step(self, orders: Orders) -> None:
+        """Lookups start before the forward pass, so that their answers can leave with its output."""
+        self.start_saves()  # With a drafter, pipeline stages before the last are never asked to.
+        self._mistrusted -= self._finished
+        self._orders = copy.copy(orders)  # Its parts are replaced as they are done.
+        for job in orders.lookups:
+            self._mover.look_up(job)
+
+    def start_loads(self) -> None:
+        """The fence follows all earlier readers and writers of the blocks, zeroing included."""
+        orders = self._orders
+        if orders.loads:
+            assert self._device is not None
+            fence = self._device.fence()
+            for request, job, use in orders.loads:
+                self._loading[job.id] = request
+                if use is not None and self._adapters is not None and self._adapters.contradicts(use):
+                    self._mover.refuse(job, fence, "other_adapter")
+                else:
+                    self._mover.copy(job, fence)
+        for job_id in orders.cancelled:
+            self._mover.cancel(job_id)
+        orders.loads, orders.cancelled = [], []
+
+    def start_saves(self) -> None:
+        """The fence follows the step's last writer, which is the drafter if there is one."""
+        orders = self._orders
+        if self._adapters is not None:
+            self._mistrusted.update(name for name, use in orders.adapters.items() if not self._adapters.confirms(use))
+        if orders.saves:
+            assert self._device is not None
+            fence = self._device.fence()
+            for request, job in orders.saves:
+                if request in self._mistrusted:
+                    self._mover.refuse(job, fence, "other_adapter")
+                else:
+                    self._mover.copy(job, fence)
+        orders.saves, orders.adapters = [], {}
+
+    def transfers(self, finished_requests: set[str]) -> KVConnectorTransferResults:
+        """A load is reported however it ended, since vLLM holds its request and its blocks until then."""
+        self._finished = finished_requests
+        transfers = KVConnectorTransferResults()
+        while self._results:
+            self._outgoing.append(result := self._results.popleft())
+            if isinstance(result, Loaded):
+                request = self._loading.pop(result.job)
+                transfers.finished_recving.add(request)
+                if not result.complete:
+                    transfers.failed_recving.add(request)
+        return transfers
+
+    def results(self) -> Results | None:
+        outgoing, self._outgoing = self._outgoing, []
+        return Results(outgoing) if outgoing else None
+
+    def flush(self) -> None:
+        self._mover.flush()
+
+    def close(self) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        atexit.unregister(self.close)
+        self.flush()
+        self._notes.close()
+        self._mover.close()
+        if self._adapters is not None:
+            self._adapters.close()
+
+    def _identify_weights(self) -> None:
+        try:
+            self._weights.set_result(weights_digest(self._config, self._notes))
+        except BaseException as error:
+            self._weights.set_exception(error)

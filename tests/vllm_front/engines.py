@@ -1,0 +1,75 @@
+"""Real vLLM engines on tiny models."""
+
+import contextlib
+import gc
+from typing import NamedTuple
+
+import numpy as np
+from vllm import LLM, SamplingParams
+from vllm.config import KVTransferConfig
+from vllm.distributed import cleanup_dist_env_and_memory
+
+from kvkeep.integrations.vllm.config import transfer_config
+from tests.support.models import VOCABULARY, tiny
+from tests.vllm_front.environment import ENGINE
+
+_WIDE = {"hidden_size": 128, "head_dim": 32, "num_hidden_layers": 4, "eos_token_id": 2, "initializer_range": 0.08}
+MODELS = {
+    "llama": _WIDE,
+    "gemma3_text": {**_WIDE, "layer_types": ["sliding_attention", "full_attention"] * 2},
+    "deepseek_v3": {
+        **_WIDE,
+        "head_dim": 64,
+        "first_k_dense_replace": 4,
+        "kv_lora_rank": 512,
+        "qk_rope_head_dim": 64,
+        "qk_nope_head_dim": 32,
+        "v_head_dim": 32,
+    },
+    "falcon_h1": {**_WIDE, "mamba_n_groups": 2},
+}
+
+
+def save_model(folder, family="llama", seed=0):
+    tiny(family, seed=seed, **MODELS[family]).save_pretrained(folder)
+    return str(folder)
+
+
+def prompt(length, seed=0):
+    return np.random.default_rng(seed).integers(3, VOCABULARY, length).tolist()
+
+
+class Answer(NamedTuple):
+    tokens: list
+    logprobs: list
+    prefilled: int
+    """Counted in the worker: the tokens that the model computed, less the reply's."""
+
+
+@contextlib.contextmanager
+def engine(model, settings=None, **options):
+    """With `settings` it has the connector."""
+    transfer = None if settings is None else KVTransferConfig(**transfer_config(**settings))
+    defaults = {"max_model_len": 1024, "kv_cache_memory_bytes": 64 << 20, "block_size": 32, "skip_tokenizer_init": True}
+    llm = LLM(model, kv_transfer_config=transfer, **{**ENGINE, **defaults, **options})
+    try:
+        yield llm
+    finally:
+        llm.llm_engine.engine_core.shutdown()
+        del llm
+        cleanup_dist_env_and_memory()
+        gc.collect()
+
+
+def ask(llm, tokens, new=4, salt=None, **options):
+    before = llm.collective_rpc("computed_tokens")[0]
+    sampling = SamplingParams(max_tokens=new, temperature=0, logprobs=0, ignore_eos=True, detokenize=False)
+    request = {"prompt_token_ids": tokens, **({"cache_salt": salt} if salt else {})}
+    (reply,) = llm.generate(request, sampling, use_tqdm=False, **options)[0].outputs
+    logprobs = [step[token].logprob for token, step in zip(reply.token_ids, reply.logprobs, strict=True)]
+    return Answer(list(reply.token_ids), logprobs, llm.collective_rpc("computed_tokens")[0] - before - new + 1)
+
+
+def assert_as_cold(answer, cold):
+    assert answer.tokens == cold.tokens
+    np.testing.assert_allclose(answer.logprobs, cold.logprobs, atol=5e-4)

@@ -1,0 +1,27 @@
+"""Import this before vLLM. It selects the CPU, keeps every socket on loopback, and switches telemetry off."""
+
+import os
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+
+os.environ.update(
+    VLLM_TARGET_DEVICE="cpu",
+    TORCHDYNAMO_DISABLE="1",
+    VLLM_NO_USAGE_STATS="1",
+    DO_NOT_TRACK="1",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    VLLM_HOST_IP="127.0.0.1",
+    GLOO_SOCKET_IFNAME="lo",
+    VLLM_CPU_OMP_THREADS_BIND="nobind",
+    PYTHONPATH=str(ROOT),
+)
+os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
+ENGINE = {
+    "dtype": "float32",
+    "enforce_eager": True,
+    "worker_cls": "tests.vllm_front.cpu_shim.ShimWorker",
+    "gpu_memory_utilization": 0.1,
+}

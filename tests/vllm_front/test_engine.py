@@ -1,0 +1,104 @@
+"""The real `LLM`, compared with one that has no connector."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import save_file
+from vllm.lora.request import LoRARequest
+
+from tests.support.faults import flip, records
+from tests.vllm_front.engines import MODELS, ask, assert_as_cold, engine, prompt, save_model
+
+pytestmark = pytest.mark.slow
+
+PROMPT = prompt(300)
+
+
+def cold_answers(model, **options):
+    with engine(model, **options) as llm:
+        first = ask(llm, PROMPT, new=60)
+        llm.reset_prefix_cache()
+        turn = PROMPT + first.tokens + prompt(9, 1)
+        return first, turn, ask(llm, turn)
+
+
+@pytest.mark.parametrize("family", MODELS)
+def test_a_round_trip_through_ram_a_restart_and_damage(family, tmp_path, disk):
+    model = save_model(tmp_path / "model", family)
+    first, turn, second = cold_answers(model)
+
+    with engine(model, {"disk": disk, "chunk_tokens": 128}) as llm:
+        for computed in (300, 12):
+            answer = ask(llm, PROMPT, new=60)
+            assert answer.prefilled == computed
+            assert_as_cold(answer, first)
+            assert llm.reset_prefix_cache()
+        assert ask(llm, PROMPT, salt="another tenant").prefilled == 300
+
+    with engine(model, {"disk": disk, "chunk_tokens": 128, "ram": 0}) as llm:
+        for damaged in (False, True, False):
+            for path in records(disk) if damaged else ():
+                flip(path, -1)
+            answer = ask(llm, turn)
+            assert answer.prefilled == len(turn) if damaged else answer.prefilled <= 17
+            assert_as_cold(answer, second)
+            assert llm.reset_prefix_cache()
+
+
+@pytest.mark.parametrize(
+    ("family", "parallel", "shards"),
+    [
+        ("llama", "tensor_parallel_size", 2),
+        ("deepseek_v3", "tensor_parallel_size", 1),
+        ("llama", "pipeline_parallel_size", 2),
+    ],
+)
+def test_two_ranks_as_real_processes(family, parallel, shards, tmp_path, disk, monkeypatch):
+    model = save_model(tmp_path / "model", family)
+    first, turn, second = cold_answers(model)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    settings, options = {"disk": disk, "chunk_tokens": 128}, {parallel: 2, "distributed_executor_backend": "mp"}
+
+    with engine(model, settings, **options) as llm:
+        for computed in (300, 12):
+            answer = ask(llm, PROMPT, new=60)
+            assert answer.prefilled == computed
+            assert_as_cold(answer, first)
+            assert llm.reset_prefix_cache()
+    assert len(records(disk)) == 3 * shards
+
+    with engine(model, settings, **options) as llm:
+        answer = ask(llm, turn)
+    assert answer.prefilled == 17
+    assert_as_cold(answer, second)
+
+
+def save_adapter(folder, seed):
+    torch.manual_seed(seed)
+    folder.mkdir(exist_ok=True)
+    name = "base_model.model.model.layers.0.self_attn.v_proj"
+    weights = {f"{name}.lora_A.weight": torch.randn(8, 128) / 4, f"{name}.lora_B.weight": torch.randn(64, 8) / 4}
+    save_file(weights, folder / "adapter_model.safetensors")
+    (folder / "adapter_config.json").write_text(json.dumps({"r": 8, "lora_alpha": 8, "target_modules": ["v_proj"]}))
+
+
+def test_an_adapter_that_is_reloaded_in_place_and_a_reset(model, tmp_path):
+    def answers(llm):
+        for seed in (1, 2, 1):
+            save_adapter(tmp_path / "adapter", seed)
+            llm.llm_engine.add_lora(LoRARequest("mine", 1, str(tmp_path / "adapter"), load_inplace=True))
+            yield ask(llm, PROMPT, lora_request=LoRARequest("mine", 1, str(tmp_path / "adapter")))
+            assert llm.reset_prefix_cache()
+        yield ask(llm, PROMPT)
+        assert llm.reset_prefix_cache(reset_connector=True)
+        yield ask(llm, PROMPT)
+
+    with engine(model, enable_lora=True) as llm:
+        cold = list(answers(llm))
+    with engine(model, {}, enable_lora=True) as llm:
+        kept = list(answers(llm))
+    assert [answer.prefilled for answer in kept] == [300, 300, 12, 300, 300]
+    assert cold[0].logprobs != pytest.approx(cold[1].logprobs, abs=0.01)
+    for answer, expected in zip(kept, cold, strict=True):
+        assert_as_cold(answer, expected)

@@ -1,0 +1,77 @@
+"""Events for routers, and the log line."""
+
+import pytest
+from vllm.config import KVEventsConfig
+from vllm.distributed.kv_events import BlockRemoved, BlockStored
+from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorLogging
+
+from tests.vllm_front.engines import prompt
+from tests.vllm_front.rig import GROUPS, Rig
+
+
+def publish(config):
+    config.kv_events_config = KVEventsConfig(enable_kv_cache_events=True, publisher="null")
+
+
+def routers_view(rig):
+    """The blocks in RAM, by the events. None may be stored twice, or removed when it is not there."""
+    blocks = set()
+    for event in rig.events:
+        if getattr(event, "medium", None) == "CPU":
+            named = {(event.group_idx, block) for block in event.block_hashes}
+            assert named <= blocks if isinstance(event, BlockRemoved) else named.isdisjoint(blocks)
+            blocks ^= named
+    return blocks
+
+
+def described(rig, medium):
+    return [
+        (
+            block,
+            [event.parent_block_hash, *event.block_hashes][at],
+            event.token_ids[at * 16 :][:16],
+            event.extra_keys[at],
+        )
+        for event in rig.events
+        if isinstance(event, BlockStored) and event.medium == medium
+        for at, block in enumerate(event.block_hashes)
+    ]
+
+
+def test_stored_events_describe_blocks_as_vllms_own_do(config):
+    with Rig(config, change=publish) as rig:
+        rig.ask(prompt(100), new=50, cache_salt="tenant")
+        assert len(described(rig, "CPU")) == 9
+        assert described(rig, "CPU") == described(rig, "GPU")
+
+
+@pytest.mark.parametrize("groups", GROUPS)
+def test_events_follow_ram_through_branches_evictions_and_a_reset(config, groups):
+    with Rig(config, groups, change=publish, ram="48KiB") as rig:
+        for seed in range(8):
+            rig.ask(prompt(90) + prompt(30, seed), new=30)
+            in_ram = rig.scheduler.connector._scheduler._decider._ram._pointers
+            assert len(routers_view(rig)) == sum(map(len, in_ram.values())) > 0
+        assert rig.counts["evictions/ram"]
+        rig.scheduler.reset_prefix_cache(reset_connector=True)
+        rig.step()
+        assert not routers_view(rig)
+
+
+def test_the_log_line_sums_its_interval(config, disk):
+    with Rig(config, disk=disk) as rig:
+        logger, lines = KVConnectorLogging(rig.config.kv_transfer_config), []
+        rig.on_stats = logger.observe
+        for _ in range(3):
+            rig.forget()
+            rig.ask(prompt(100))
+        logger.log(lambda text, *values: lines.append(text % values))
+    for part in (
+        "lookups=3",
+        "hit_tokens_ram=192",
+        "saved_bytes_disk=768",
+        "loaded_bytes_ram=1536",
+        "load_ms=",
+        "leases=0",
+    ):
+        assert f"kvkeep_{part}" in lines[0]
