@@ -102,6 +102,15 @@ def test_length_dependent_rope_is_cached_only_within_its_original_length(family,
         assert kept.stats().saved_bytes["ram"] == 48 * 3 * 2 * 16 * 4
 
 
+@DTYPES
+@pytest.mark.parametrize("scale", [0.02, 0.15])
+def test_a_window_that_only_the_cache_keeps_to_limits_what_is_cached(dtype, scale):
+    model = tiny(dtype=dtype, sliding_window=40, initializer_range=scale)
+    assert_uncached(model, "beyond its cache's 40-token window")
+    with kvkeep.attach(model, disk="off"):
+        assert [generate(model, PROMPT[:, :40], new=20).prefilled for _ in range(2)] == [40, 8]
+
+
 def test_declared_bidirectional_attention():
     assert_uncached(tiny("gemma3_text", use_bidirectional_attention=True), "not causal")
 

@@ -59,6 +59,10 @@ class Call:
             if batch.columns >= identity.rope_limit:
                 raise UnsupportedError(f"from {identity.rope_limit} tokens on, the model's RoPE depends on the length")
             limit = min(limit, identity.rope_limit - 1)
+        if verdict.window_limit is not None:
+            if batch.columns > verdict.window_limit:
+                raise UnsupportedError(f"the model may attend beyond its cache's {verdict.window_limit}-token window")
+            limit = min(limit, verdict.window_limit)
 
         distinct: dict[bytes, Prompt] = {}
         for row, (tokens, pad) in enumerate(zip(batch.tokens(), batch.pads, strict=True)):

@@ -8,11 +8,11 @@ from pydantic import BaseModel
 from transformers import DynamicCache
 
 from kvkeep.errors import UnsupportedError
-from kvkeep.integrations.transformers.anatomy import PAGE_TOKENS, Anatomy, read_anatomy
+from kvkeep.integrations.transformers.anatomy import PAGE_TOKENS, Anatomy, Attention, read_anatomy
 from kvkeep.integrations.transformers.cache import KeptCache
 from kvkeep.integrations.transformers.prompts import CACHE_NAMES, Prompts
 
-VERSION = 1
+VERSION = 2
 """Raise it when the probe gets stricter, so that remembered verdicts lapse."""
 
 _TAIL = 4
@@ -21,6 +21,8 @@ _TOKENS = PAGE_TOKENS + _TAIL
 _PAD = 3
 _TRIES = 3
 """Rounding can send a token to another expert, and that looks like a fault. A real fault shows on every try."""
+_LOUD = 1 << 12
+"""A value that shows among a window's worth of zeros, and that 16 bits still hold."""
 _TOLERANCE = {torch.bfloat16: 0.08, torch.float16: 0.02, torch.float32: 0.002}
 
 _Readings = dict[str, torch.Tensor]
@@ -32,6 +34,8 @@ class Verdict(BaseModel):
     anatomy: Anatomy | None = None
     refusal: str = ""
     padding_refusal: str = ""
+    window_limit: int | None = None
+    """A window that the cache keeps to and attention may not. Past it, resuming would see less than a whole prefill."""
 
 
 def probe(model: Any) -> Verdict:
@@ -93,7 +97,9 @@ class _Trial:
         resumed.resume(PAGE_TOKENS)
         if problem := self._check_ending(prompts, resumed):
             return Verdict(refusal=f"a resumed prefill differs from a whole one in {problem}")
-        return Verdict(anatomy=self._anatomy, padding_refusal=self._check_padding())
+        windows = sorted({layer.window for layer in self._anatomy.attention if layer.window})
+        limit = next((window for window in windows if not self._keeps_to(window)), None)
+        return Verdict(anatomy=self._anatomy, padding_refusal=self._check_padding(), window_limit=limit)
 
     def _check_causal(self) -> str:
         """Two texts share their first token. The shapes are the same, so even the rounding should hardly differ."""
@@ -105,6 +111,43 @@ class _Trial:
             self._prompts(torch.cat([self._ids[0, :1], rest])[None]).run(self._model, cache, 0, tokens)
             firsts.append(self._read_attention(cache, slice(1)))
         return _difference(firsts[0], firsts[1], self._tolerance / 8)
+
+    def _keeps_to(self, window: int) -> bool:
+        """A stray `sliding_window` in a configuration cuts the cache short, also where attention knows of no window."""
+        if self._anatomy.states:  # They carry the first token past any window. Such models declare each layer's type.
+            return True
+        if window >= (getattr(self._config, "max_position_embeddings", None) or window + 1):
+            return False  # Not worth a trial: no prompt gets that far.
+        try:
+            quiet, loud = ({"the logits": self._past(window, value)} for value in (0, min(window, _LOUD)))
+        except (IndexError, ValueError, TypeError):
+            return False
+        return not _difference(quiet, loud, self._tolerance)
+
+    def _past(self, window: int, first_value: int) -> torch.Tensor:
+        """The logits of the first token that must not see token 0, on made-up KV that takes one layer's memory."""
+        cache: Any = self._blank()
+
+        def zeros(layer: Attention, tokens: int) -> list[torch.Tensor]:
+            return [
+                torch.zeros(1, k.shape[0], 1, k.shape[1], dtype=k.dtype, device=k.device).expand(-1, -1, tokens, -1)
+                for k in (layer.keys, layer.values)
+            ]
+
+        def update(key_states: object, value_states: object, layer_idx: int, *_: object, **__: object) -> object:
+            layer = next(layer for layer in self._anatomy.attention if layer.layer == layer_idx)
+            keys, values = (tensor.contiguous() for tensor in zeros(layer, min(layer.window or window, window) + 1))
+            values[:, :, 0] = first_value if layer.window == window else 0
+            return keys, values
+
+        for layer in self._anatomy.attention:
+            stock, held = cache.layers[layer.layer], zeros(layer, min(layer.window or window, window) - 1)
+            stock.lazy_initialization(*held)
+            stock.keys, stock.values = held
+            stock.cumulative_length = window - 1
+        cache.update = update
+        logits: torch.Tensor = self._prompts(self._ids[:1, :2]).run(self._model, cache, 0, 2).logits
+        return logits[0, -1]
 
     def _check_padding(self) -> str:
         prompts = self._prompts(self._ids, _PAD)
