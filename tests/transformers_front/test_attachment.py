@@ -73,11 +73,28 @@ def test_an_attachment_keeps_neither_the_model_nor_a_cache_alive():
         assert kept.flush()
 
 
-def test_attaching_and_probing_draw_no_random_numbers():
-    model = tiny()
+@pytest.mark.parametrize("dropout", [False, True])
+def test_attaching_and_probing_draw_no_random_numbers(dropout):
+    model = tiny("gpt2").train(dropout)
     state = torch.get_rng_state()
     kvkeep.attach(model, disk="off").close()
     assert torch.equal(state, torch.get_rng_state())
+
+
+def test_another_threads_random_numbers_neither_fail_the_probe_nor_repeat():
+    model, drawn = tiny(), []
+    with ThreadPoolExecutor(1) as other:
+        model.register_forward_pre_hook(lambda *_: drawn.append(other.submit(torch.rand, ()).result().item()))
+        with kvkeep.attach(model, disk="off") as kept:
+            assert kept.last.reason is None
+    assert torch.rand(()).item() not in drawn
+
+
+def test_the_probe_compiles_nothing():
+    model, graphs = tiny(), []
+    model.forward = torch.compile(model.forward, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
+    with kvkeep.attach(model, disk="off"):
+        assert not graphs
 
 
 def test_inference_mode():

@@ -39,10 +39,8 @@ class Verdict(BaseModel):
 
 
 def probe(model: Any) -> Verdict:
-    """It leaves the random number generators as they were."""
-    device = model.device
-    accelerators = {} if device.type == "cpu" else {"devices": [device], "device_type": device.type}
-    with torch.no_grad(), torch.random.fork_rng(**{"devices": [], **accelerators}):
+    """It uses up no random numbers, and none of a compiled model's recompilations."""
+    with torch.no_grad(), torch.compiler.set_stance("force_eager"):
         try:
             _check_declarations(model)
             verdicts = []
@@ -76,10 +74,13 @@ class _Trial:
             vocabulary // 4, vocabulary // 2, (2, _PAD + _TOKENS), generator=generator, device="cpu"
         )
 
-        random_state = _random_state(model.device)
+        random_state, prompts = _random_state(model.device), self._prompts(self._ids[:1, _PAD:])
         self._whole = self._blank()
-        logits = self._prompts(self._ids[:1, _PAD:]).run(model, self._whole, 0, _TOKENS).logits
-        if not torch.equal(random_state, _random_state(model.device)):
+        logits = prompts.run(model, self._whole, 0, _TOKENS).logits
+        # Other threads draw from the same generators, so the model is to blame only if its results vary too.
+        drawn = not all(map(torch.equal, random_state, _random_state(model.device)))
+        if drawn and not torch.equal(logits, prompts.run(model, self._blank(), 0, _TOKENS).logits):
+            _set_random_state(model.device, random_state)
             raise UnsupportedError("it draws random numbers as it runs; if that is dropout, call model.eval()")
         self._anatomy = read_anatomy(self._whole, _TOKENS)
         self._expected = self._read(self._whole, logits)
@@ -217,8 +218,14 @@ def _difference(expected: _Readings, actual: _Readings, tolerance: float) -> str
     return ""
 
 
-def _random_state(device: torch.device) -> torch.Tensor:
+def _random_state(device: torch.device) -> list[torch.Tensor]:
     states = [torch.get_rng_state()]
     if device.type != "cpu":
         states.append(torch.get_device_module(device).get_rng_state(device))
-    return torch.cat(states)
+    return states
+
+
+def _set_random_state(device: torch.device, states: list[torch.Tensor]) -> None:
+    torch.set_rng_state(states[0])
+    if device.type != "cpu":
+        torch.get_device_module(device).set_rng_state(states[1], device)
