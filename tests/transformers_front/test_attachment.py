@@ -14,6 +14,7 @@ from transformers import DynamicCache
 
 import kvkeep
 from kvkeep.devices.cpu import CpuCopier
+from kvkeep.integrations.transformers.prompts import read_prompts
 from kvkeep.tiers.disk import tier
 from tests.support.faults import Stall, flip, records, run_python
 from tests.support.models import assert_as_cold, cache_of, generate, joined, log_probabilities, text, tiny
@@ -95,6 +96,13 @@ def test_the_probe_compiles_nothing():
     model.forward = torch.compile(model.forward, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
     with kvkeep.attach(model, disk="off"):
         assert not graphs
+
+
+def test_inputs_are_read_whatever_the_default_device():
+    model = tiny()
+    arguments = {"cache": DynamicCache(config=model.config), "position_ids": torch.arange(100)[None]}
+    with torch.device("meta"):  # It stands in for torch.set_default_device("cuda").
+        assert read_prompts(PROMPT, model.generation_config, arguments).pads == [0]
 
 
 def test_inference_mode():

@@ -94,9 +94,9 @@ def read_prompts(ids: torch.Tensor, config: Any, arguments: dict[str, Any]) -> P
 
 def _read_pads(ids: torch.Tensor, arguments: dict[str, Any]) -> list[int]:
     mask, positions = arguments.get("attention_mask"), arguments.get("position_ids")
-    mask = torch.ones(ids.shape) if mask is None else mask.cpu().expand(ids.shape)
+    mask = torch.ones(ids.shape, device="cpu") if mask is None else mask.cpu().expand(ids.shape)
     pads = (mask == 0).sum(1)
-    natural = torch.arange(ids.shape[1]) - pads[:, None]
+    natural = torch.arange(ids.shape[1], device="cpu") - pads[:, None]
     if (mask != (natural >= 0)).any() or pads.max() == ids.shape[1]:
         raise UnsupportedError("the attention mask hides more than padding on the left")
     if positions is not None and ((positions.cpu() != natural) & (natural >= 0)).any():
