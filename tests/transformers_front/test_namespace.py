@@ -53,6 +53,9 @@ CHANGES = {
     "a buffer": lambda model: model.model.rotary_emb.inv_freq.mul_(2),
     "dtype": lambda model: model.to(torch.bfloat16),
     "attention backend": lambda model: model.set_attn_implementation("eager"),
+    "experts backend": lambda model: setattr(model.config, "_experts_implementation", "batched_mm"),
+    "a strided buffer": lambda model: model.register_buffer("odd", torch.ones(4, 4)[:1, 2]),
+    "an empty buffer": lambda model: model.register_buffer("odd", torch.ones(4, 4)[:0, 2]),
     "configuration": lambda model: setattr(model.config, "num_hidden_layers", 2),
 }
 

@@ -48,6 +48,7 @@ def identify(model: Any, weights: WeightDigests) -> Identity:
         "transformers": transformers.__version__,
         "config": _settings(model.config.to_dict()),
         "attention": [model.config._attn_implementation, model.config.get_text_config()._attn_implementation],
+        "experts": getattr(model.config.get_text_config(), "_experts_implementation", None),
         "devices": {
             kind: str(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else "" for kind in kinds
         },

@@ -48,7 +48,7 @@ class WeightDigests:
 
     def _pick(self, words: torch.Tensor) -> torch.Tensor:
         if words.numel() <= _WHOLE:
-            return words.contiguous().view(-1)
+            return words.clone(memory_format=torch.contiguous_format).view(-1)  # Even one element has a stride.
         if (words.shape, words.device) not in self._positions:
             width = words.shape[-1]
             height = words.numel() // width
