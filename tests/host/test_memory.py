@@ -1,3 +1,5 @@
+import gc
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -5,6 +7,7 @@ import pytest
 import torch
 
 from kvkeep import Store
+from kvkeep.host.memory import HostMemory, Pinning
 from kvkeep.host.reserve import Reserve
 from tests.support.engine import LARGE, Engine, sequence
 from tests.support.faults import run_python
@@ -54,6 +57,16 @@ def test_memory_is_pinned_in_pieces_as_far_as_allowed(caplog, limits, pinned, wa
         assert pinner.size() == pinned * MIB
     assert pinner.size() == 0
     assert caplog.text.count("pageable") == warnings
+
+
+def test_memory_stays_mapped_for_as_long_as_it_is_pinned():
+    memory = HostMemory(4 * MIB, Pinning())
+    mapping, owner = weakref.ref(memory.view(0, MIB, LimitedPinner()).base), weakref.ref(memory)
+    del memory
+    gc.collect()
+    assert mapping() is not None
+    owner().close()
+    assert mapping() is None
 
 
 @pytest.mark.slow

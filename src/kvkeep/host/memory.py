@@ -27,6 +27,9 @@ _POPULATE_WRITE = 23
 """Linux's MAP_NORESERVE and MADV_POPULATE_WRITE, which the mmap module lacks."""
 _libc = ctypes.CDLL(None)
 
+_registered: set["HostMemory"] = set()
+"""Pinned buffers stay mapped until they are unpinned. DMA to a reused address would still reach the old pages."""
+
 
 class Pinner(Protocol):
     """Registers host memory with a device's DMA engine."""
@@ -124,6 +127,7 @@ class HostMemory:
             for pinner, address, size in self._pins:
                 pinner.unpin(address, size)
             self._pins.clear()
+            _registered.discard(self)
             self._bytes = np.empty(0, np.uint8)
 
     def _pin(self, end: int, pinner: Pinner) -> None:
@@ -133,3 +137,5 @@ class HostMemory:
                 done = self._pinning.pin(pinner, self._bytes.ctypes.data + self._offered, end - self._offered)
                 self._pins += [(pinner, address, size) for address, size in done]
                 self._offered = end
+                if done:
+                    _registered.add(self)
