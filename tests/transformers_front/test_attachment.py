@@ -153,6 +153,26 @@ def test_an_interrupted_call_keeps_what_it_had_computed():
     assert_as_cold(out, generate(model, turns[0]))
 
 
+def test_a_prefill_that_runs_out_of_memory_frees_its_cache_and_runs_uncached():
+    def exhaust(module, args, kwargs):
+        cache = next(value for value in kwargs.values() if isinstance(value, DynamicCache))
+        if "update" in vars(cache):
+            caches.append(weakref.ref(cache))
+            raise torch.OutOfMemoryError
+        assert caches[0]() is None
+
+    model, caches = tiny(), []
+    with kvkeep.attach(model, disk="off") as kept:
+        model.model.layers[1].register_forward_pre_hook(exhaust, with_kwargs=True)
+        gc.disable()
+        try:
+            out = generate(model, PROMPT)
+        finally:
+            gc.enable()
+    assert "no memory" in kept.last.reason
+    assert_as_cold(out, generate(tiny(), PROMPT))
+
+
 def test_conversations_on_threads_spill_to_disk_and_see_only_their_own(disk):
     def converse(secret):
         ids = joined(text(20), text(60, secret))

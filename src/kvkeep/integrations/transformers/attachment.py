@@ -142,8 +142,11 @@ class Attachment:
             batch = read_prompts(ids, config, arguments)
             return call.prefill(model, *examined, batch, config, arguments, partial(setattr, self, "last"))
         except UnsupportedError as error:
-            self._ran_uncached(_count_tokens(ids, arguments) // repeats(config), str(error))
-            return None
+            reason = str(error)
+        except (torch.OutOfMemoryError, MemoryError):  # Spare room and whole windows take more than the model would.
+            reason = "there was no memory for a cache that can be saved"
+        self._ran_uncached(_count_tokens(ids, arguments) // repeats(config), reason)
+        return None
 
     def _ran_uncached(self, tokens: int, reason: str) -> None:
         self.last = Report(tokens, reason=reason)

@@ -1,6 +1,7 @@
 """The prefill of one call: load what the store has, compute the rest, and mark where it can be resumed."""
 
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -57,7 +58,8 @@ class Prefill:
     ) -> None:
         self._model = model
         self._anatomy = anatomy
-        self._new_cache = new_cache
+        self._make_cache = new_cache
+        self._caches: weakref.WeakSet[KeptCache] = weakref.WeakSet()
         self._saver = saver
         self._store = saver.store
         self._stop = stop
@@ -74,6 +76,18 @@ class Prefill:
 
     def run(self, batch: Prompts, prompts: Sequence[Prompt]) -> tuple[KeptCache, Any]:
         """Returns the batch's cache and the model's outputs for its last column."""
+        try:
+            return self._run(batch, prompts)
+        except BaseException:
+            for cache in list(self._caches):
+                cache.let_go()  # Steering is a reference cycle, which would hold the memory until a collection.
+            raise
+
+    def _new_cache(self, rows: int, resume_at: int, stop: int) -> KeptCache:
+        self._caches.add(cache := self._make_cache(rows, resume_at, stop))
+        return cache
+
+    def _run(self, batch: Prompts, prompts: Sequence[Prompt]) -> tuple[KeptCache, Any]:
         if batch.pads == [0]:
             cache = self._resume(prompts[0], self._stop)
             return cache, self._compute(batch, cache, prompts)
@@ -94,10 +108,8 @@ class Prefill:
         """Each row resumes from its own hit, and neither padding nor a repeated row is computed."""
         alone = Prompt(prompt.keys, 0, [0], prompt.hit)
         cache = self._resume(alone, len(prompt.keys))
-        try:
-            outputs = self._compute(batch.row(prompt.rows[0]), cache, [alone])
-        finally:
-            cache.let_go()
+        outputs = self._compute(batch.row(prompt.rows[0]), cache, [alone])
+        cache.let_go()
         if alone.mark is not None:
             self._saver.save(cache, 0, 0, alone.keys, alone.mark)
         prompt.reused = alone.reused
