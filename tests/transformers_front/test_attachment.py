@@ -173,6 +173,15 @@ def test_a_prefill_that_runs_out_of_memory_frees_its_cache_and_runs_uncached():
     assert_as_cold(out, generate(tiny(), PROMPT))
 
 
+@pytest.mark.parametrize("step", ["lookup", "load", "save"])
+def test_a_call_survives_a_close_from_another_thread(step, monkeypatch):
+    model, original = tiny(), getattr(kvkeep.Store, step)
+    with kvkeep.attach(model, disk="off") as kept:
+        cold = generate(model, PROMPT)
+        monkeypatch.setattr(kvkeep.Store, step, lambda *args, **kwargs: kept.close() or original(*args, **kwargs))
+        assert_as_cold(generate(model, PROMPT), cold)
+
+
 def test_conversations_on_threads_spill_to_disk_and_see_only_their_own(disk):
     def converse(secret):
         ids = joined(text(20), text(60, secret))

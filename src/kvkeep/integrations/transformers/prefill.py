@@ -15,7 +15,7 @@ from kvkeep.errors import UnsupportedError
 from kvkeep.integrations.transformers.anatomy import PAGE_TOKENS, Anatomy
 from kvkeep.integrations.transformers.cache import KeptCache, Mark
 from kvkeep.integrations.transformers.prompts import Prompts
-from kvkeep.integrations.transformers.saver import Saver
+from kvkeep.integrations.transformers.saver import Saver, unless_closed
 
 MARK_TOKENS = 512
 """A recurrent state cannot be rolled back, so it is captured this often, for branches to start from."""
@@ -71,7 +71,8 @@ class Prefill:
         start = time.monotonic()
         for prompt in prompts:
             if hit_limit(self._anatomy.layout, len(prompt.keys)) and time.monotonic() - start < self._timeout / 2:
-                prompt.hit = self._store.lookup(prompt.keys)
+                with unless_closed(self._store):
+                    prompt.hit = self._store.lookup(prompt.keys)
         self._timeout = max(self._timeout - (time.monotonic() - start), self._timeout / 4)
 
     def run(self, batch: Prompts, prompts: Sequence[Prompt]) -> tuple[KeptCache, Any]:
@@ -129,9 +130,10 @@ class Prefill:
         if prompt.hit and self._store.is_open:
             cache = self._new_cache(1, prompt.hit, stop)
             device, spans = cache.targets(prompt.hit)
-            load = self._store.load(prompt.keys, spans, fence=device.fence(), lease=Lease(), timeout=self._timeout)
-            if self._store.wait(load):  # Otherwise a copy may still be writing, and this cache is abandoned.
-                prompt.reused = longest_hit(self._anatomy.layout, load.present, prompt.hit)
+            with unless_closed(self._store):
+                load = self._store.load(prompt.keys, spans, fence=device.fence(), lease=Lease(), timeout=self._timeout)
+                if self._store.wait(load):  # Otherwise a copy may still be writing, and this cache is abandoned.
+                    prompt.reused = longest_hit(self._anatomy.layout, load.present, prompt.hit)
             if prompt.reused:
                 cache.resume(prompt.reused)
                 self.tiers.update(load.tiers)

@@ -1,6 +1,8 @@
 """Hand a call's KV to the store, and bound the memory that its unfinished saves keep alive."""
 
+import contextlib
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from kvkeep.core.keys import Keys
@@ -13,6 +15,16 @@ _MAX_LINGERING = 128 << 20
 """While calls that have returned keep more KV than this alive for their saves, new saves are dropped."""
 _COPY_RATE = 2e9
 """Bytes a second at which a cache can be copied into fresh memory, roughly."""
+
+
+@contextlib.contextmanager
+def unless_closed(store: Store) -> Iterator[None]:
+    """Another thread may close the attachment at any moment, as when a stream has ended. The call goes on without."""
+    try:
+        yield
+    except RuntimeError:
+        if store.is_open:
+            raise
 
 
 @dataclass(eq=False)
@@ -33,7 +45,8 @@ class Saver:
             self.store.drop_save()
             return
         # The lease has nothing to do: tapes are never overwritten, and the job's fence keeps them alive.
-        self._saves.append(self.store.save(keys, spans, fence=device.fence(), lease=Lease()))
+        with unless_closed(self.store):
+            self._saves.append(self.store.save(keys, spans, fence=device.fence(), lease=Lease()))
         self._size = max(self._size, cache.size())
 
     def let_go_soon(self) -> bool:
