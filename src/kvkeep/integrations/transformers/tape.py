@@ -50,7 +50,8 @@ class Tape:
             return None
         room = [buffer.narrow(2, before - self.start, count) for buffer in self._pairs[at]]
         for target, new in zip(room, (keys, values), strict=True):
-            if (target.shape, target.dtype, target.device) != (new.shape, new.dtype, new.device):
+            dtype = torch.promote_types(target.dtype, new.dtype)  # As concatenating would, under autocast.
+            if (target.shape, target.dtype, target.device) != (new.shape, dtype, new.device):
                 return None
             target.copy_(new)
         attended = self._view(at, self.first_needed(before), before + count)
