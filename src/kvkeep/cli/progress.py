@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
@@ -21,6 +20,8 @@ class PrefillProgress:
         stacks = [module for module in model.get_decoder().modules() if isinstance(module, torch.nn.ModuleList)]  # type: ignore[operator]
         self._layers = list(stacks[0]) if stacks else []
         self._hooks = [layer.register_forward_hook(self._advance) for layer in self._layers]
+        self._hooks.append(model.get_input_embeddings().register_forward_pre_hook(self._begin))  # type: ignore[operator]
+        self._tokens = 0
         self._total = total
         self._done = 0.0
         self._due = time.monotonic() + _QUIET_SECONDS
@@ -34,9 +35,12 @@ class PrefillProgress:
         if self._bar.live.is_started:
             self._bar.stop()
 
-    def _advance(self, layer: torch.nn.Module, inputs: object, output: Any) -> None:
-        hidden = output[0] if isinstance(output, tuple | list) else output
-        self._done += hidden.shape[1] / len(self._layers)
+    def _begin(self, embedding: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
+        """Families disagree on the axes of a layer's output, so a pass is measured by its token ids."""
+        self._tokens = inputs[0].numel() if inputs else 0
+
+    def _advance(self, *_: object) -> None:
+        self._done += self._tokens / len(self._layers)
         total = max(self._total(), 1)
         label = f"Reading {total:,} tokens"
         self._bar.update(self._task, description=label, completed=self._done, total=total)
