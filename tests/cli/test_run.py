@@ -1,3 +1,4 @@
+import io
 import json
 import logging
 import re
@@ -6,7 +7,7 @@ import sys
 
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
+from transformers import AutoModelForCausalLM, AutoTokenizer, MptConfig, PreTrainedTokenizerFast
 
 from kvkeep.cli.app import main
 from tests.support.faults import ROOT
@@ -106,6 +107,29 @@ def test_a_mistake_is_one_line_and_status_2(kvkeep, arguments, cause):
     code, out, err = kvkeep("run", *arguments)
     assert (code, out, len(err.splitlines())) == (2, "", 1)
     assert cause in err
+
+
+@pytest.mark.parametrize(
+    ("cause", "spoil"),
+    [
+        ("chat template fails", lambda model: (model / "chat_template.jinja").write_text("{{ raise_exception('x') }}")),
+        ("token 'w72', which the model", lambda model: tiny(vocab_size=50).save_pretrained(model)),
+        ("context of model holds 64", lambda model: MptConfig(max_seq_len=64).save_pretrained(model)),
+    ],
+)
+def test_a_model_that_cannot_take_the_prompt_gets_one_line(kvkeep, folder, cause, spoil):
+    spoil(folder / "model")
+    code, out, err = kvkeep("run", "model", WORDS)
+    assert (code, out, len(err.splitlines())) == (2, "", 1)
+    assert cause in err
+
+
+@pytest.mark.parametrize("options", [[], ["--json"]])
+def test_an_answer_that_cannot_be_written_gets_one_line(kvkeep, monkeypatch, options):
+    with io.TextIOWrapper(io.FileIO("/dev/full", "w"), write_through=True) as full, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", full)
+        code, _, err = kvkeep("run", "model", "w9", "--max-new-tokens", "3", *options)
+    assert (code, err) == (2, "kvkeep: cannot write the answer: No space left on device\n")
 
 
 @pytest.mark.slow

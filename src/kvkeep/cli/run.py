@@ -15,6 +15,8 @@ from kvkeep.cli.progress import PrefillProgress
 from kvkeep.integrations.transformers.attachment import attach
 from kvkeep.integrations.transformers.call import Report
 
+_CONTEXT_FIELDS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+
 
 class _Streamer(TextStreamer):
     """Notes when the first token comes, and prints the answer unless `quiet`."""
@@ -33,8 +35,7 @@ class _Streamer(TextStreamer):
 
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
         if not self._quiet:
-            encoding = sys.stdout.encoding
-            print(text.encode(encoding, "replace").decode(encoding), end="\n" if stream_end else "", flush=True)
+            _write(f"{text}\n" if stream_end else text)
 
 
 def answer(
@@ -50,7 +51,10 @@ def answer(
     ids = _tokenize(tokenizer, text)
     if not ids:
         raise MistakeError(f"the tokenizer of {name} makes no tokens of the prompt; are its files missing?")
-    context = getattr(config, "max_position_embeddings", None) or sys.maxsize
+    if max(ids) >= (getattr(config, "vocab_size", None) or sys.maxsize):
+        raise MistakeError(f"the prompt has the token {tokenizer.decode(max(ids))!r}, which the model of {name} lacks")
+    lengths = (getattr(config, field, None) or 0 for field in _CONTEXT_FIELDS)
+    context = next((length for length in lengths if length > 0), sys.maxsize)
     if len(ids) >= context:
         raise MistakeError(
             f"the prompt has {len(ids):,} tokens, and the context of {name} holds {context:,}, the answer included"
@@ -74,14 +78,28 @@ def answer(
     report, ttft = kept.last, streamer.first_token_at - start
     if as_json:
         reply = tokenizer.decode(output[0, len(ids) :], skip_special_tokens=True)
-        print(json.dumps({"text": reply, **vars(report), "ttft_s": ttft}))
+        _write(json.dumps({"text": reply, **vars(report), "ttft_s": ttft}) + "\n")
     stderr.print(_summary(report, ttft))
+
+
+def _write(text: str) -> None:
+    encoding = getattr(sys.stdout, "encoding", "utf-8")  # There is no stream if the shell closed it.
+    try:
+        print(text.encode(encoding, "replace").decode(encoding), end="", flush=True)
+    except BrokenPipeError:
+        raise  # The reader has had enough, and typer exits quietly.
+    except OSError as error:
+        sys.stdout = None  # Python would flush it again as it exits.
+        raise MistakeError(f"cannot write the answer: {error.strerror}") from None
 
 
 def _tokenize(tokenizer: Any, text: str) -> list[int]:
     if tokenizer.chat_template:
         message = {"role": "user", "content": text}
-        text = tokenizer.apply_chat_template([message], add_generation_prompt=True, tokenize=False)
+        try:
+            text = tokenizer.apply_chat_template([message], add_generation_prompt=True, tokenize=False)
+        except Exception as error:  # A template is a program, and can raise anything.
+            raise MistakeError(f"the model's chat template fails on one user message: {error}") from None
     ids: list[int] = tokenizer(text, add_special_tokens=not tokenizer.chat_template, verbose=False)["input_ids"]
     return ids
 
