@@ -143,6 +143,13 @@ def test_a_model_that_restarts_its_positions(dtype):
     assert_uncached(model, "resumed prefill differs")
 
 
+def test_a_model_whose_single_steps_differ_from_its_prefill():
+    model = tiny()
+    forward = model.model.rotary_emb.forward
+    model.model.rotary_emb.forward = lambda x, position_ids: forward(x, position_ids * (1 + (x.shape[1] == 1)))
+    assert_uncached(model, "a step of one token differs")
+
+
 def test_a_model_that_keeps_state_outside_its_cache():
     def remember(module, args, kwargs, output):
         past = next(value for value in kwargs.values() if isinstance(value, DynamicCache)).get_seq_length(2)

@@ -98,6 +98,8 @@ class _Trial:
         resumed.resume(PAGE_TOKENS)
         if problem := self._check_ending(prompts, resumed):
             return Verdict(refusal=f"a resumed prefill differs from a whole one in {problem}")
+        if problem := self._check_single_step(prompts):
+            return Verdict(refusal=f"a step of one token differs from a prefill in {problem}")
         windows = sorted({layer.window for layer in self._anatomy.attention if layer.window})
         limit = next((window for window in windows if not self._keeps_to(window)), None)
         return Verdict(anatomy=self._anatomy, padding_refusal=self._check_padding(), window_limit=limit)
@@ -112,6 +114,14 @@ class _Trial:
             self._prompts(torch.cat([self._ids[0, :1], rest])[None]).run(self._model, cache, 0, tokens)
             firsts.append(self._read_attention(cache, slice(1)))
         return _difference(firsts[0], firsts[1], self._tolerance / 8)
+
+    def _check_single_step(self, prompts: Prompts) -> str:
+        """A reply's KV serves later prompts. States are left out: in 16 bits, a step can round small ones away."""
+        cache = self._prefilled(prompts, _TOKENS - 1)
+        logits = self._run(prompts, cache, _TOKENS).logits
+        cache.let_go()
+        actual = {**self._read_attention(cache.stock, slice(-_TAIL, None)), "the logits": logits[0, -1]}
+        return _difference({name: self._expected[name] for name in actual}, actual, self._tolerance)
 
     def _keeps_to(self, window: int) -> bool:
         """A stray `sliding_window` in a configuration cuts the cache short, also where attention knows of no window."""
