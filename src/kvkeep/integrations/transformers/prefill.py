@@ -1,6 +1,7 @@
 """The prefill of one call: load what the store has, compute the rest, and mark where it can be resumed."""
 
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +15,7 @@ from kvkeep.errors import UnsupportedError
 from kvkeep.integrations.transformers.anatomy import PAGE_TOKENS, Anatomy
 from kvkeep.integrations.transformers.cache import KeptCache, Mark
 from kvkeep.integrations.transformers.prompts import Prompts
-from kvkeep.integrations.transformers.saver import Saver
+from kvkeep.integrations.transformers.saver import Saver, unless_closed
 
 MARK_TOKENS = 512
 """A recurrent state cannot be rolled back, so it is captured this often, for branches to start from."""
@@ -57,7 +58,8 @@ class Prefill:
     ) -> None:
         self._model = model
         self._anatomy = anatomy
-        self._new_cache = new_cache
+        self._make_cache = new_cache
+        self._caches: weakref.WeakSet[KeptCache] = weakref.WeakSet()
         self._saver = saver
         self._store = saver.store
         self._stop = stop
@@ -69,11 +71,24 @@ class Prefill:
         start = time.monotonic()
         for prompt in prompts:
             if hit_limit(self._anatomy.layout, len(prompt.keys)) and time.monotonic() - start < self._timeout / 2:
-                prompt.hit = self._store.lookup(prompt.keys)
+                with unless_closed(self._store):
+                    prompt.hit = self._store.lookup(prompt.keys)
         self._timeout = max(self._timeout - (time.monotonic() - start), self._timeout / 4)
 
     def run(self, batch: Prompts, prompts: Sequence[Prompt]) -> tuple[KeptCache, Any]:
         """Returns the batch's cache and the model's outputs for its last column."""
+        try:
+            return self._run(batch, prompts)
+        except BaseException:
+            for cache in list(self._caches):
+                cache.let_go()  # Steering is a reference cycle, which would hold the memory until a collection.
+            raise
+
+    def _new_cache(self, rows: int, resume_at: int, stop: int) -> KeptCache:
+        self._caches.add(cache := self._make_cache(rows, resume_at, stop))
+        return cache
+
+    def _run(self, batch: Prompts, prompts: Sequence[Prompt]) -> tuple[KeptCache, Any]:
         if batch.pads == [0]:
             cache = self._resume(prompts[0], self._stop)
             return cache, self._compute(batch, cache, prompts)
@@ -94,10 +109,8 @@ class Prefill:
         """Each row resumes from its own hit, and neither padding nor a repeated row is computed."""
         alone = Prompt(prompt.keys, 0, [0], prompt.hit)
         cache = self._resume(alone, len(prompt.keys))
-        try:
-            outputs = self._compute(batch.row(prompt.rows[0]), cache, [alone])
-        finally:
-            cache.let_go()
+        outputs = self._compute(batch.row(prompt.rows[0]), cache, [alone])
+        cache.let_go()
         if alone.mark is not None:
             self._saver.save(cache, 0, 0, alone.keys, alone.mark)
         prompt.reused = alone.reused
@@ -117,9 +130,10 @@ class Prefill:
         if prompt.hit and self._store.is_open:
             cache = self._new_cache(1, prompt.hit, stop)
             device, spans = cache.targets(prompt.hit)
-            load = self._store.load(prompt.keys, spans, fence=device.fence(), lease=Lease(), timeout=self._timeout)
-            if self._store.wait(load):  # Otherwise a copy may still be writing, and this cache is abandoned.
-                prompt.reused = longest_hit(self._anatomy.layout, load.present, prompt.hit)
+            with unless_closed(self._store):
+                load = self._store.load(prompt.keys, spans, fence=device.fence(), lease=Lease(), timeout=self._timeout)
+                if self._store.wait(load):  # Otherwise a copy may still be writing, and this cache is abandoned.
+                    prompt.reused = longest_hit(self._anatomy.layout, load.present, prompt.hit)
             if prompt.reused:
                 cache.resume(prompt.reused)
                 self.tiers.update(load.tiers)
