@@ -1,9 +1,13 @@
+import signal
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from kvkeep import Keys, Lease, Span, Store
+from kvkeep import Keys, Lease, SettingsError, Span, Store
+from kvkeep.store.decider import Decider
+from kvkeep.store.ram_index import RamIndex
 from kvkeep.tiers.disk import tier
 from tests.support.engine import FULL, HYBRID, LARGE, Engine, sequence
 from tests.support.faults import Stall, eventually, records
@@ -198,3 +202,37 @@ def test_closing_ends_every_thread_and_further_use(disk):
     assert records(disk)
     with pytest.raises(RuntimeError, match="closed"):
         store.lookup(Keys(FULL, "model"))
+
+
+def test_ctrl_c_in_the_middle_of_a_save_waits_until_the_job_has_started(store, monkeypatch):
+    engine, reserve = Engine(FULL), RamIndex.reserve
+    with monkeypatch.context() as patch:
+        patch.setattr(RamIndex, "reserve", lambda *args: signal.raise_signal(signal.SIGINT) or reserve(*args))
+        with pytest.raises(KeyboardInterrupt):
+            engine.start_save(store, sequence(33))
+    assert engine.fetch(store, sequence(33)) == 32
+
+
+def test_a_job_that_an_exception_left_behind_never_gets_another_calls_fence(monkeypatch):
+    engine, other, save = Engine(FULL), Engine(FULL), Decider.save
+    with Store(disk="off", timeout=0.05) as store:
+        with monkeypatch.context() as patch:
+            patch.setattr(Decider, "save", lambda *args: save(*args) and sys.exit())
+            with pytest.raises(SystemExit):
+                engine.start_save(store, sequence(33))
+        assert store.wait(other.start_save(store, sequence(33, 1)).ticket, 30)
+        assert engine.fetch(store, sequence(33)) == 0
+
+
+def test_a_lease_callback_that_raises_is_logged_and_harms_nothing(store, caplog):
+    engine = Engine(FULL)
+    request = engine.compute(sequence(33))
+    store.save(request.keys, request.spans, fence=engine.device.fence(), lease=Lease(lambda: 1 / 0))
+    assert store.flush()
+    assert engine.fetch(store, sequence(33)) == 32
+    assert "ZeroDivisionError" in caplog.text
+
+
+def test_more_ram_than_can_be_addressed_is_a_bad_setting():
+    with pytest.raises(SettingsError, match=r"ram: the system refuses 500 PiB"):
+        Store(ram="500PiB")

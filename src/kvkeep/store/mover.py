@@ -1,5 +1,6 @@
 """The moving half: it runs one rank's jobs on worker threads, and knows nothing of what the RAM tier holds."""
 
+import logging
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -14,6 +15,8 @@ from kvkeep.store.runs import Run
 from kvkeep.store.save_run import SaveRun
 from kvkeep.store.workers import Alarms
 from kvkeep.tiers.base import Tier
+
+log = logging.getLogger("kvkeep")
 
 
 class Mover:
@@ -84,4 +87,7 @@ class Mover:
             with self._ended:
                 del self._runs[result.job]
                 self._ended.notify_all()
-        self._report(result)
+        try:
+            self._report(result)
+        except Exception:  # An engine's lease callback can raise. The job must still come to its end.
+            log.exception("Reporting a result failed.")

@@ -4,7 +4,9 @@ import os
 import time
 from collections.abc import Mapping, Sequence
 
+from kvkeep.errors import SettingsError
 from kvkeep.host.memory import HostMemory, Pinning
+from kvkeep.host.sizes import format_size
 from kvkeep.store.staging import Staging
 from kvkeep.store.workers import Lane, Workers
 from kvkeep.tiers.base import Tier
@@ -23,7 +25,14 @@ class Rank:
 
     def __init__(self, ram: int, tiers: Sequence[Tier], timeout: float, shards: Mapping[int, str]) -> None:
         pinning = Pinning()
-        self.ram = HostMemory(ram, pinning)
+        try:
+            self.ram = HostMemory(ram, pinning)
+        except OSError as error:
+            for tier in tiers:
+                tier.close()
+            raise SettingsError(
+                f"ram: the system refuses {format_size(ram)} ({error.strerror}). Example: 8GiB"
+            ) from None
         self.read_staging, self.write_staging = Staging(pinning), Staging(pinning)
         self.tiers = [WatchedTier(tier, timeout) for tier in tiers]
         self._timeout = timeout

@@ -4,8 +4,8 @@ import atexit
 import os
 import threading
 import time
-from collections.abc import Sequence
-from typing import Any, Self
+from collections.abc import Callable, Sequence
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from kvkeep.core.lease import Lease
 from kvkeep.core.placement import Span
 from kvkeep.devices.base import Fence
 from kvkeep.eviction import POLICIES
+from kvkeep.host.interrupts import uninterrupted
 from kvkeep.host.limits import available_memory, local_processes
 from kvkeep.settings import load_settings
 from kvkeep.store.decider import Decider
@@ -24,6 +25,8 @@ from kvkeep.store.notes import Notes
 from kvkeep.store.stats import Stats
 from kvkeep.store.tickets import Load, Save, Ticket
 from kvkeep.tiers.disk.opening import open_disk
+
+T = TypeVar("T")
 
 
 class Store:
@@ -67,8 +70,8 @@ class Store:
         with self._changed:
             start = time.monotonic()
             self._wait_for_saves(keys, held, timeout / 2)
-            ticket = self._decider.lookup(keys, held, max(timeout * 3 / 4 - (time.monotonic() - start), timeout / 4))
-            self._dispatch(None)
+            seconds = max(timeout * 3 / 4 - (time.monotonic() - start), timeout / 4)
+            ticket = self._submit(lambda: self._decider.lookup(keys, held, seconds), None)
         self.wait(ticket)
         return ticket.tokens
 
@@ -77,21 +80,16 @@ class Store:
     ) -> Load:
         """Start filling the device pages of `spans`. `timeout` replaces the setting, to pass on what a lookup left.
 
-        `lease` is released, on any thread, when no copy can touch the pages any more. If this raises, it is not.
+        `lease` is released, on any thread, when no copy can touch the pages any more. If this refuses its
+        arguments, it is not.
         """
         self._check(keys, spans, fence, lease)
-        with self._changed:
-            ticket = self._decider.load(keys, spans, lease, timeout)
-            self._dispatch(fence)
-        return ticket
+        return self._submit(lambda: self._decider.load(keys, spans, lease, timeout), fence)
 
     def save(self, keys: Keys, spans: Sequence[Span], *, fence: Fence, lease: Lease) -> Save:
         """Start keeping the device pages of `spans`, on the same terms. It never blocks, and skips what is kept."""
         self._check(keys, spans, fence, lease)
-        with self._changed:
-            ticket = self._decider.save(keys, spans, lease)
-            self._dispatch(fence)
-        return ticket
+        return self._submit(lambda: self._decider.save(keys, spans, lease), fence)
 
     def drop_save(self) -> None:
         """Count a save that the engine gave up, because earlier ones still hold too much of its memory."""
@@ -147,14 +145,20 @@ class Store:
         if not self._changed.wait_for(lambda: all(save.visible for save in saves), limit):
             self._given_up.update(saves)
 
-    def _dispatch(self, fence: Fence | None) -> None:
-        while self._decider.outbox:
-            job = self._decider.outbox.popleft()
-            if isinstance(job, LookupJob):
-                self._mover.look_up(job)
-            else:
-                assert fence is not None
-                self._mover.copy(job, fence)
+    def _submit(self, plan: Callable[[], T], fence: Fence | None) -> T:
+        with self._changed, uninterrupted():
+            # An exception from a signal handler may have left a job here. With this call's fence, it would copy
+            # another request's pages.
+            self._decider.outbox.clear()
+            ticket = plan()
+            if self._decider.outbox:
+                job = self._decider.outbox.pop()
+                if isinstance(job, LookupJob):
+                    self._mover.look_up(job)
+                else:
+                    assert fence is not None
+                    self._mover.copy(job, fence)
+            return ticket
 
     def _receive(self, result: Result) -> None:
         with self._changed:
