@@ -94,3 +94,11 @@ def test_beams_that_outgrow_their_room():
     assert after.prefilled <= 19
     assert_as_cold(out, generate(model, prompt, new=280, num_beams=2))
     assert_as_cold(after, generate(model, turn))
+
+
+def test_the_beam_that_wins_at_the_last_step_is_saved():
+    model = tiny("qwen3_5_text")
+    with kvkeep.attach(model, disk="off"):
+        for seed in range(8):
+            turn = generate(model, text(20, seed), new=13, num_beams=4).sequences
+            assert generate(model, turn, new=1).prefilled == 1

@@ -108,7 +108,9 @@ class Reply:
         """Beams of one prompt differ only in their replies, so only those move, and saves wait for the end."""
         self._has_beams = True
         rows = [self._rows[index] for index in order.tolist()]
-        if len(rows) == len(self._rows) and all(a.prompt is b.prompt for a, b in zip(rows, self._rows, strict=True)):
+        same_prompts = [id(row.prompt) for row in rows] == [id(row.prompt) for row in self._rows]
+        # After the last step the order is arbitrary, and could drop the beam that wins.
+        if same_prompts and self.cache.length < self._limit:
             self._rows = [replace(row, reply=row.reply.copy()) for row in rows]
             self.cache.reorder(order, self._columns)
         else:
