@@ -54,6 +54,7 @@ _HOMES = {
     "Engine": "integrations.transformers.engine.engine",
     "Full": "core.retention",
     "Group": "core.layout",
+    "KVKeepConnector": "integrations.vllm.connector",  # vLLM asks for it by name; `import *` must not need vLLM.
     "Keys": "core.keys",
     "Layout": "core.layout",
     "Lease": "core.lease",

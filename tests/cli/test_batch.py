@@ -101,6 +101,7 @@ def test_files_are_read_as_people_save_them(tmp_path, encoding, newline):
         (b'{"prompt": "a", "max_new_tokens": 0}', "max_new_tokens: input should be greater than 0"),
         (b'{"prompt": "a", "max_new_tokens": true}', "max_new_tokens: input should be a valid integer"),
         (b'{"messages": [{"content": "a"}]}', "messages.0.role: field required"),
+        (b'{"messages": [{"role": "user.", "content": "a"}]}', "'user.' is not a role"),
         (b'{"messages": [{"role": "user"}]}', "a message needs content"),
         (b'{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "only parts with text"),
     ],
@@ -111,6 +112,11 @@ def test_what_is_wrong_with_a_line_is_named(tmp_path, line, cause):
     bad, fine = read_requests(tmp_path / "file")
     assert cause in bad.ask
     assert fine.ask == Ask(prompt="fine")
+
+
+def test_roles_parts_and_missing_ids_are_read_as_meant(tmp_path):
+    (tmp_path / "file").write_text('{"id": NaN, "messages": [{"role": " User", "content": [{"text": "a"}]}]}')
+    assert read_requests(tmp_path / "file") == [(1, None, Ask(messages=[{"role": "user", "content": "a"}]))]
 
 
 def test_an_empty_file_is_a_mistake(tmp_path):

@@ -202,6 +202,7 @@ def test_tensors_are_typed_views_of_the_pages():
         ({"device_size": "lots"}, "device_size: 'lots' is not a size"),
         ({"device_size": 8}, "device_size: 8 needs a unit"),
         ({"device_size": "100B"}, "does not hold one page of each group. Example: 1KiB"),
+        ({"device_size": "900TiB"}, "device_size: 900 TiB is more than the .* that cpu has free"),
         ({"save": "never"}, "save: 'never'"),
         ({"chunk_tokens": 6}, "chunk_tokens: 6"),
         ({"rams": 0}, "The nearest is ram"),

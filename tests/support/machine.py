@@ -122,7 +122,7 @@ class StoreMachine(RuleBasedStateMachine):
             shutil.rmtree(self.folder)
 
 
-def run_machine(examples=60, shrink=True):
+def run_machine(examples=60, shrink=True, machine=StoreMachine, steps=30):
     phases = [Phase.generate, Phase.shrink] if shrink else [Phase.generate]
-    options = settings(max_examples=examples, stateful_step_count=30, phases=phases, report_multiple_bugs=False)
-    run_state_machine_as_test(StoreMachine, settings=options)
+    options = settings(max_examples=examples, stateful_step_count=steps, phases=phases, report_multiple_bugs=False)
+    run_state_machine_as_test(machine, settings=options)

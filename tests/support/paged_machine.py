@@ -5,7 +5,6 @@ import shutil
 import tempfile
 from dataclasses import dataclass
 
-from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -13,11 +12,11 @@ from hypothesis.stateful import (
     invariant,
     precondition,
     rule,
-    run_state_machine_as_test,
 )
 
 from kvkeep import OutOfPagesError, PagesLostError
 from tests.support.engine import FULL, HYBRID, sequence
+from tests.support.machine import run_machine
 from tests.support.paged import COMPRESSED, ONE_TOKEN_WINDOW, RECURRENT, WINDOWED, CheckingEngine
 
 SHAPES = [(FULL, 24), (WINDOWED, 12), (COMPRESSED, 14), (HYBRID, 12), (ONE_TOKEN_WINDOW, 10), (RECURRENT, 5)]
@@ -184,6 +183,4 @@ class PagedMachine(RuleBasedStateMachine):
 
 
 def run_paged_machine(examples=100, shrink=True):
-    phases = [Phase.generate, Phase.shrink] if shrink else [Phase.generate]
-    options = settings(max_examples=examples, stateful_step_count=50, phases=phases, report_multiple_bugs=False)
-    run_state_machine_as_test(PagedMachine, settings=options)
+    run_machine(examples, shrink, PagedMachine, steps=50)

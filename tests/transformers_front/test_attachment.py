@@ -14,6 +14,7 @@ from transformers import DynamicCache
 
 import kvkeep
 from kvkeep.devices.cpu import CpuCopier
+from kvkeep.integrations.transformers.prompts import read_prompts
 from kvkeep.tiers.disk import tier
 from tests.support.faults import Stall, flip, records, run_python
 from tests.support.models import assert_as_cold, cache_of, generate, joined, log_probabilities, text, tiny
@@ -73,11 +74,35 @@ def test_an_attachment_keeps_neither_the_model_nor_a_cache_alive():
         assert kept.flush()
 
 
-def test_attaching_and_probing_draw_no_random_numbers():
-    model = tiny()
+@pytest.mark.parametrize("dropout", [False, True])
+def test_attaching_and_probing_draw_no_random_numbers(dropout):
+    model = tiny("gpt2").train(dropout)
     state = torch.get_rng_state()
     kvkeep.attach(model, disk="off").close()
     assert torch.equal(state, torch.get_rng_state())
+
+
+def test_another_threads_random_numbers_neither_fail_the_probe_nor_repeat():
+    model, drawn = tiny(), []
+    with ThreadPoolExecutor(1) as other:
+        model.register_forward_pre_hook(lambda *_: drawn.append(other.submit(torch.rand, ()).result().item()))
+        with kvkeep.attach(model, disk="off") as kept:
+            assert kept.last.reason is None
+    assert torch.rand(()).item() not in drawn
+
+
+def test_the_probe_compiles_nothing():
+    model, graphs = tiny(), []
+    model.forward = torch.compile(model.forward, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
+    with kvkeep.attach(model, disk="off"):
+        assert not graphs
+
+
+def test_inputs_are_read_whatever_the_default_device():
+    model = tiny()
+    arguments = {"cache": DynamicCache(config=model.config), "position_ids": torch.arange(100)[None]}
+    with torch.device("meta"):  # It stands in for torch.set_default_device("cuda").
+        assert read_prompts(PROMPT, model.generation_config, arguments).pads == [0]
 
 
 def test_inference_mode():
@@ -126,6 +151,35 @@ def test_an_interrupted_call_keeps_what_it_had_computed():
         out = generate(model, turns[0])
     assert out.prefilled == 8
     assert_as_cold(out, generate(model, turns[0]))
+
+
+def test_a_prefill_that_runs_out_of_memory_frees_its_cache_and_runs_uncached():
+    def exhaust(module, args, kwargs):
+        cache = next(value for value in kwargs.values() if isinstance(value, DynamicCache))
+        if "update" in vars(cache):
+            caches.append(weakref.ref(cache))
+            raise torch.OutOfMemoryError
+        assert caches[0]() is None
+
+    model, caches = tiny(), []
+    with kvkeep.attach(model, disk="off") as kept:
+        model.model.layers[1].register_forward_pre_hook(exhaust, with_kwargs=True)
+        gc.disable()
+        try:
+            out = generate(model, PROMPT)
+        finally:
+            gc.enable()
+    assert "no memory" in kept.last.reason
+    assert_as_cold(out, generate(tiny(), PROMPT))
+
+
+@pytest.mark.parametrize("step", ["lookup", "load", "save"])
+def test_a_call_survives_a_close_from_another_thread(step, monkeypatch):
+    model, original = tiny(), getattr(kvkeep.Store, step)
+    with kvkeep.attach(model, disk="off") as kept:
+        cold = generate(model, PROMPT)
+        monkeypatch.setattr(kvkeep.Store, step, lambda *args, **kwargs: kept.close() or original(*args, **kwargs))
+        assert_as_cold(generate(model, PROMPT), cold)
 
 
 def test_conversations_on_threads_spill_to_disk_and_see_only_their_own(disk):

@@ -1,4 +1,5 @@
 import functools
+import signal
 import threading
 
 import pytest
@@ -6,6 +7,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from kvkeep import Engine, RequestTooLargeError, SettingsError, UnsupportedError
+from kvkeep.paged.index import PageIndex
+from kvkeep.paged.table import Table
 from kvkeep.paged.torch_arena import TorchArena
 from tests.support.models import FAMILIES, KINDS, REAL_MODEL, WINDOW, counting, tiny
 from tests.support.paged import RefusingPinner
@@ -45,8 +48,11 @@ def under_pressure(model, prompts, expected, size, memory, monkeypatch, toleranc
 @pytest.mark.parametrize(
     ("family", "memory"),
     [
-        *((family, "ram") for family in KINDS),
+        ("llama", "ram"),
         ("llama", "no_ram"),
+        ("qwen3_5_text", "ram"),
+        slow("gemma3_text", "ram"),
+        slow("deepseek_v3", "ram"),
         *(slow(family, "no_ram") for family in KINDS[1:]),
         *(slow(family, "pinning_fails") for family in KINDS),
     ],
@@ -69,7 +75,7 @@ def test_a_trained_model_under_heavy_pressure(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, "bloom", "gpt_neox_japanese"])
 def test_every_family_reuses_prefixes_of_any_length_in_chunks_and_from_disk(family, disk, monkeypatch):
     model = tiny(family)
     prompts = [ids(97)[:length] for length in (97, 15, 16, 17, WINDOW - 1, WINDOW, WINDOW + 1, 64)]
@@ -183,6 +189,37 @@ def test_an_interrupt_in_mid_pass_leaves_no_half_written_page():
             engine.generate([ids(40), ids(9, 1)], 2)
         assert (engine.pending, engine._cache._pool.used) == (0, [0])
         assert_answers(engine.generate([ids(40)], 2), [alone(model, ids(40), 2)])
+
+
+@pytest.mark.parametrize(("owner", "name"), [(Table, "put"), (PageIndex, "publish"), (Table, "narrow")])
+def test_ctrl_c_never_leaves_the_bookkeeping_half_done(owner, name, monkeypatch):
+    original = getattr(owner, name)
+
+    def interrupted(*args):
+        monkeypatch.setattr(owner, name, original)
+        signal.raise_signal(signal.SIGINT)
+        return original(*args)
+
+    with open_engine(reference("llama")[0]) as engine:
+        monkeypatch.setattr(owner, name, interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            engine.generate([ids(20), ids(20, 1)], 1)
+        engine._cache.check()
+        assert (engine.pending, engine._cache._pool.used) == (0, [0])
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"sliding_window": 32},
+        {"max_position_embeddings": 32, "rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}},
+    ],
+    ids=["a window that attention ignores", "RoPE that depends on the length"],
+)
+def test_an_answer_ends_where_steps_would_change_the_kv(settings):
+    model = tiny(**settings)
+    with open_engine(model) as engine:
+        assert_answers(engine.generate([ids(29)], 9), [alone(model, ids(29), 3)])
 
 
 @pytest.mark.parametrize("family", ["llama", *map(slow, KINDS[1:])])

@@ -1,16 +1,15 @@
 """`kvkeep batch`: answer a file of requests."""
 
 import json
-import sys
+import os
 import time
 from collections import deque
 from typing import Any
 
-from jinja2 import TemplateError
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from kvkeep.cli.console import MistakeError, stderr
+from kvkeep.cli.console import MistakeError, stderr, write
 from kvkeep.cli.models import choose_device, choose_dtype, load
 from kvkeep.cli.requests import Ask, Line
 from kvkeep.errors import UnsupportedError
@@ -43,7 +42,7 @@ def answer_all(
                     report.refuse(line, problem)
             report.advance(sum(completion.finish_reason is not None for completion in engine.step()))
             while started and (isinstance(outcome := started[0][1], str) or outcome.finish_reason):
-                report.write(*started.popleft())
+                report.show(*started.popleft())
     stderr.print(report.summary())
     return not report.refused
 
@@ -58,7 +57,7 @@ def _submit(engine: Engine, tokenizer: Any, ask: Ask | str, max_new_tokens: int)
         try:
             messages = [message.model_dump() for message in ask.messages]
             text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-        except (TemplateError, TypeError, ValueError) as error:
+        except Exception as error:  # A template is a program, and can raise anything.
             return f"the model's chat template refuses these messages: {error}"
     try:
         tokens = tokenizer(text, add_special_tokens=ask.messages is None, verbose=False)["input_ids"]
@@ -102,7 +101,7 @@ class _Report:
             self._due = time.monotonic() + _LINE_SECONDS
             stderr.print(f"Requests: {self._done:,} of {self._total:,}")
 
-    def write(self, line: Line, outcome: Completion | str) -> None:
+    def show(self, line: Line, outcome: Completion | str) -> None:
         result: dict[str, Any] = {"line": line.number, "id": line.id}
         if isinstance(outcome, str):
             result["error"] = outcome
@@ -113,10 +112,10 @@ class _Report:
             self._read += outcome.prompt_tokens
             self._reused += outcome.cached_tokens
             self._written += len(outcome.token_ids)
-        shares_screen = self._bar.live.is_started and sys.stdout.isatty()
+        shares_screen = self._bar.live.is_started and os.isatty(1)
         if shares_screen:
             self._bar.stop()
-        print(json.dumps(result), flush=True)
+        write(json.dumps(result) + "\n")
         if shares_screen:
             self._bar.start()
 

@@ -1,6 +1,7 @@
-"""Standard error: progress, logs and mistakes. Nothing here reads a user's text as markup."""
+"""Results on standard output; progress, logs and mistakes on standard error. No text is read as markup."""
 
 import logging
+import sys
 
 from rich.console import Console
 
@@ -9,6 +10,18 @@ stderr = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_w
 
 class MistakeError(Exception):
     """Something that the user can put right. The message is all that they see."""
+
+
+def write(text: str) -> None:
+    """Print results."""
+    encoding = getattr(sys.stdout, "encoding", "utf-8")  # There is no stream if the shell closed it.
+    try:
+        print(text.encode(encoding, "replace").decode(encoding), end="", flush=True)
+    except BrokenPipeError:
+        raise  # The reader has had enough, and typer exits quietly.
+    except OSError as error:
+        sys.stdout = None  # Python would flush it again as it exits.
+        raise MistakeError(f"cannot write the answer: {error.strerror}") from None
 
 
 class _Handler(logging.Handler):

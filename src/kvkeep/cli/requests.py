@@ -2,6 +2,8 @@
 
 import io
 import json
+import math
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, Self
@@ -19,6 +21,15 @@ class Message(BaseModel):
 
     role: str
     content: str | None = None
+
+    @field_validator("role")
+    @classmethod
+    def _plain_role(cls, role: str) -> str:
+        """Templates take any role, and would quietly treat `User` as a stranger."""
+        plain = unicodedata.normalize("NFKC", role).strip().lower()
+        if not plain.isidentifier():
+            raise ValueError(f"{role!r} is not a role. Example: user")
+        return plain
 
     @field_validator("content", mode="before")
     @classmethod
@@ -93,7 +104,8 @@ def _parse(text: str) -> Iterator[Line]:
                 seen.add(name)
                 known = "prompt, messages, id and max_new_tokens"
                 stderr.print(f"kvkeep: line {number}: ignoring {name!r} here and below; the fields are {known}")
-        yield Line(number, fields.get("id"), ask)
+        label = fields.get("id")
+        yield Line(number, None if isinstance(label, float) and not math.isfinite(label) else label, ask)
 
 
 def _decode(line: str) -> dict[str, Any] | str:

@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig, TextStreamer
 
-from kvkeep.cli.console import MistakeError, stderr
+from kvkeep.cli.console import MistakeError, stderr, write
 from kvkeep.cli.models import choose_device, choose_dtype, load
 from kvkeep.cli.progress import PrefillProgress
 from kvkeep.integrations.transformers.attachment import attach
 from kvkeep.integrations.transformers.call import Report
+from kvkeep.integrations.transformers.identity import context_length
 
 
 class _Streamer(TextStreamer):
@@ -33,8 +34,7 @@ class _Streamer(TextStreamer):
 
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
         if not self._quiet:
-            encoding = sys.stdout.encoding
-            print(text.encode(encoding, "replace").decode(encoding), end="\n" if stream_end else "", flush=True)
+            write(f"{text}\n" if stream_end else text)
 
 
 def answer(
@@ -50,7 +50,9 @@ def answer(
     ids = _tokenize(tokenizer, text)
     if not ids:
         raise MistakeError(f"the tokenizer of {name} makes no tokens of the prompt; are its files missing?")
-    context = getattr(config, "max_position_embeddings", None) or sys.maxsize
+    if max(ids) >= (getattr(config, "vocab_size", None) or sys.maxsize):
+        raise MistakeError(f"the prompt has the token {tokenizer.decode(max(ids))!r}, which the model of {name} lacks")
+    context = context_length(config)
     if len(ids) >= context:
         raise MistakeError(
             f"the prompt has {len(ids):,} tokens, and the context of {name} holds {context:,}, the answer included"
@@ -74,14 +76,17 @@ def answer(
     report, ttft = kept.last, streamer.first_token_at - start
     if as_json:
         reply = tokenizer.decode(output[0, len(ids) :], skip_special_tokens=True)
-        print(json.dumps({"text": reply, **vars(report), "ttft_s": ttft}))
+        write(json.dumps({"text": reply, **vars(report), "ttft_s": ttft}) + "\n")
     stderr.print(_summary(report, ttft))
 
 
 def _tokenize(tokenizer: Any, text: str) -> list[int]:
     if tokenizer.chat_template:
         message = {"role": "user", "content": text}
-        text = tokenizer.apply_chat_template([message], add_generation_prompt=True, tokenize=False)
+        try:
+            text = tokenizer.apply_chat_template([message], add_generation_prompt=True, tokenize=False)
+        except Exception as error:  # A template is a program, and can raise anything.
+            raise MistakeError(f"the model's chat template fails on one user message: {error}") from None
     ids: list[int] = tokenizer(text, add_special_tokens=not tokenizer.chat_template, verbose=False)["input_ids"]
     return ids
 

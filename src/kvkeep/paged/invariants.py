@@ -78,7 +78,7 @@ def _check_memory(pool: Pool, pages: set[Page]) -> None:
         owned = {number // each for number in numbers}
         _require(len(set(numbers)) == len(numbers) == len(owned) * each, "pages are not conserved")
         slabs += owned
-    _require(sorted(slabs) == list(range(pool.geometry.slabs)), "slabs are not conserved")
+    _require(sorted(slabs) == list(range(pool.geometry.slabs - len(pool.slots.untouched))), "slabs are not conserved")
 
 
 def _require(condition: object, problem: str) -> None:

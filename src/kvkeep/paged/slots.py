@@ -6,7 +6,9 @@ from kvkeep.paged.geometry import Geometry
 class Slots:
     def __init__(self, geometry: Geometry) -> None:
         self._slab_pages = geometry.slab_pages
-        self.free_slabs = list(range(geometry.slabs - 1, -1, -1))
+        self.free_slabs: list[int] = []
+        self.untouched = range(geometry.slabs)
+        """The slabs that have never been used. They go last, since fresh memory is slow."""
         self.gaps: list[dict[int, list[int]]] = [{} for _ in geometry.slab_pages]
         """By group: its slabs that are partly used, and their free pages."""
 
@@ -19,10 +21,12 @@ class Slots:
                     break
                 count -= len(gap)
             needed += -(-max(count, 0) // self._slab_pages[group])
-        return needed - len(self.free_slabs)
+        return needed - len(self.free_slabs) - len(self.untouched)
 
     def take(self, group: int, count: int) -> list[int]:
         each, gaps, free = self._slab_pages[group], self.gaps[group], self.free_slabs
+        if self.untouched and (short := -(-count // each) - len(free)) > 0:
+            free[:0], self.untouched = reversed(self.untouched[:short]), self.untouched[short:]
         if each == 1:
             numbers = free[: -count - 1 : -1]
             del free[len(free) - count :]

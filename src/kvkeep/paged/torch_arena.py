@@ -1,12 +1,16 @@
 """An arena in one torch tensor."""
 
+import contextlib
 from collections.abc import Sequence
 from itertools import accumulate
 
 import torch
 
 from kvkeep.devices.torch import TorchDevice, check_device
+from kvkeep.errors import SettingsError
+from kvkeep.host.limits import available_memory
 from kvkeep.host.memory import allocate
+from kvkeep.host.sizes import enough, format_size
 from kvkeep.paged.geometry import Geometry
 
 
@@ -19,10 +23,7 @@ class TorchArena(TorchDevice):
         self.pages: list[torch.Tensor] = []
         self.segments: list[list[torch.Tensor]] = []
         with torch.inference_mode(False):
-            if device.type == "cpu":
-                block = torch.from_numpy(allocate(geometry.size))
-            else:
-                block = torch.zeros(geometry.size, dtype=torch.uint8, device=device)
+            block = _allocate(geometry.size, device)
             for index, group in enumerate(geometry.layout.groups):
                 pages = block.view(geometry.page_count(index), geometry.stride(index))
                 ends = accumulate(group.segments)
@@ -34,3 +35,20 @@ class TorchArena(TorchDevice):
         pages = self.pages[group]
         for source, target in zip(sources, targets, strict=True):  # One gather would need scratch memory for them all.
             pages[target].copy_(pages[source])
+
+
+def free_memory(device: torch.device) -> int:
+    return available_memory() if device.type == "cpu" else torch.accelerator.get_memory_info(device)[0]
+
+
+def _allocate(size: int, device: torch.device) -> torch.Tensor:
+    with contextlib.suppress(torch.OutOfMemoryError):
+        if device.type != "cpu":
+            return torch.zeros(size, dtype=torch.uint8, device=device)
+        if size <= free_memory(device):  # The system would grant more, and kill the process when the pages fill.
+            return torch.from_numpy(allocate(size))
+    free = free_memory(device)
+    raise SettingsError(
+        f"device_size: {format_size(size)} is more than the {format_size(free)} that {device} has free. "
+        f"Example: {enough(free // 2)}"
+    )

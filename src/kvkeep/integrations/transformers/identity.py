@@ -1,6 +1,7 @@
 """All that decides a model's KV besides the tokens, as it is at this moment."""
 
 import json
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -48,6 +49,7 @@ def identify(model: Any, weights: WeightDigests) -> Identity:
         "transformers": transformers.__version__,
         "config": _settings(model.config.to_dict()),
         "attention": [model.config._attn_implementation, model.config.get_text_config()._attn_implementation],
+        "experts": getattr(model.config.get_text_config(), "_experts_implementation", None),
         "devices": {
             kind: str(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else "" for kind in kinds
         },
@@ -55,6 +57,12 @@ def identify(model: Any, weights: WeightDigests) -> Identity:
     contents = b"".join(weights.digests(tensors))
     namespace = digest("transformers 1", json.dumps(setup, sort_keys=True, default=_spell), "\n".join(facts), contents)
     return Identity(namespace, tuple(placement), rope_limit)
+
+
+def context_length(config: Any) -> int:
+    """The most tokens that a model takes, by the first field that says so."""
+    fields = "max_position_embeddings", "max_seq_len", "max_target_positions"
+    return next((length for name in fields if (length := getattr(config, name, None) or 0) > 0), sys.maxsize)
 
 
 def _modules_in_effect(module: Any, path: str, adapters: set[str] | None) -> Iterator[tuple[str, Any]]:

@@ -4,17 +4,16 @@ import torch
 
 from kvkeep.core.layout import Layout
 from kvkeep.core.retention import State
-from kvkeep.host.limits import available_memory
 from kvkeep.paged.claims import peak_pages
 from kvkeep.paged.geometry import Geometry
+from kvkeep.paged.torch_arena import free_memory
 
 
 def auto_size(layout: Layout, device: torch.device, batch: int, context: int, step: int) -> int:
     """Enough for a full batch at the model's longest, within a quarter of free host or half of free device memory."""
     geometry = Geometry.plan(layout, 0)
     full = geometry.slabs_for([batch * pages for pages in peak_pages(layout, context, step)]) * geometry.slab_bytes
-    free = available_memory() // 4 if device.type == "cpu" else torch.accelerator.get_memory_info(device)[0] // 2
-    return min(full, free)
+    return min(full, free_memory(device) // (4 if device.type == "cpu" else 2))
 
 
 def workspace_tokens(geometry: Geometry, batch: int, context: int, step: int, attended: int | None) -> list[int]:

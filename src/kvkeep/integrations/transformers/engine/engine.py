@@ -1,6 +1,5 @@
 """Serve many requests from one transformers model, on a `PagedCache`."""
 
-import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Self
@@ -9,11 +8,13 @@ import torch
 
 from kvkeep.core.keys import Tokens
 from kvkeep.errors import RequestTooLargeError, SettingsError, UnsupportedError
+from kvkeep.host.interrupts import uninterrupted
 from kvkeep.integrations.transformers.engine import budget
 from kvkeep.integrations.transformers.engine.planes import Workspace, page_layout
 from kvkeep.integrations.transformers.engine.runner import Runner
 from kvkeep.integrations.transformers.engine.sampling import Sampler, choose
 from kvkeep.integrations.transformers.examiner import Examiner, generating_part
+from kvkeep.integrations.transformers.identity import context_length
 from kvkeep.paged.cache import DEFAULT_PRIORITY, PagedCache, Saving, read_device_size
 from kvkeep.paged.geometry import Geometry
 from kvkeep.paged.prompt import token_array
@@ -89,8 +90,8 @@ class Engine:
                 raise UnsupportedError("the model is spread over several devices, and Engine runs on one")
             config, device = self._model.config.get_text_config(decoder=True), self._model.device
             self._vocabulary = self._model.get_input_embeddings().weight.shape[0]
-            self._context = getattr(config, "max_position_embeddings", None) or sys.maxsize
-            self._context = min(self._context, identity.rope_limit or sys.maxsize)
+            # Past these limits, KV depends on how a prompt is cut into steps.
+            self._context = min(filter(None, [context_length(config), identity.rope_limit, verdict.window_limit]))
             layout = page_layout(anatomy, kv_dtype == "fp8")
             size = budget.auto_size(layout, device, batch, self._context, step) if size is None else size
             self._cache = PagedCache(
@@ -176,9 +177,10 @@ class Engine:
                 len(prompt) + 1,
             )
         most = min(check_count("max_new_tokens", max_new_tokens), self._context - len(prompt))
-        request = self._scheduler.add(prompt, most, priority=priority)
         completion = Completion(len(prompt))
-        self._jobs[request], self._requests[completion] = _Job(completion, sampler, stops), request
+        with uninterrupted():
+            request = self._scheduler.add(prompt, most, priority=priority)
+            self._jobs[request], self._requests[completion] = _Job(completion, sampler, stops), request
         return completion
 
     def step(self) -> list[Completion]:
@@ -192,14 +194,18 @@ class Engine:
         while self._cancelled:
             completion = self._cancelled.pop()
             changed += [completion] if self._finish(completion, "cancelled") else []
-        step = self._scheduler.step()
-        unfinished = {work.request: self._jobs[work.request].completion for work in step}
+        unfinished: dict[Request, Completion] = {}
         try:
+            with uninterrupted():
+                step = self._scheduler.step()
+                unfinished = {work.request: self._jobs[work.request].completion for work in step}
             with torch.inference_mode():
                 for rows in self._runner.passes(step):
-                    changed += self._complete(rows, self._runner.run(rows))
-                    for work in rows:
-                        del unfinished[work.request]
+                    logits = self._runner.run(rows)
+                    with uninterrupted():
+                        changed += self._complete(rows, logits)
+                        for work in rows:
+                            del unfinished[work.request]
         finally:
             for completion in unfinished.values():
                 self._finish(completion, "cancelled")
@@ -263,9 +269,11 @@ class Engine:
 
     def _finish(self, completion: Completion, reason: Literal["stop", "length", "cancelled"]) -> bool:
         """False if it had finished before."""
-        request = self._requests.pop(completion, None)
-        if request is not None:
+        if completion not in self._requests:
+            return False
+        with uninterrupted():
+            request = self._requests.pop(completion)
             completion.finish_reason = reason
             del self._jobs[request]
             self._scheduler.finish(request)
-        return request is not None
+        return True
