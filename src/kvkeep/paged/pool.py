@@ -62,10 +62,12 @@ class Pool:
 
     def allocate(self, wanted: list[int]) -> list[list[Page]]:
         """New pages for each group, each with one user. Their bytes are undefined."""
-        self.check_room(wanted)
-        if self.copies.in_flight or self.queues[DRAINING]:
+        if self.copies.in_flight or DRAINING in self.queues:
+            self.check_room(wanted)
             self.copies.collect()
             self._drop([page for page in self.queues[DRAINING] if not page.copies])
+            if not self.queues[DRAINING]:
+                del self.queues[DRAINING]
         self._evict(wanted)
         while self._movable and self.slots.slabs_lacking(wanted) > 0:
             self._vacate(wanted)
@@ -156,6 +158,8 @@ class Pool:
             return
         idle = chain.from_iterable(map(self.queues.__getitem__, sorted(self.queues)))
         victims = list(islice(idle, 0 if self._movable else excess))
+        if len(victims) < excess:
+            self.check_room(wanted)
         while self._movable and excess:  # Only the page that leaves a group with whole slabs frees one.
             victims.append(page := next(idle))
             counts[page.group] -= 1

@@ -124,12 +124,15 @@ def _take_whole_hit(pool: Pool, prompt: Prompt) -> tuple[int, list[Run]]:
         pool.copies.await_prefetch(prompt)
         length = whole_hit(pool, prompt)
         seconds = max(timeout - (time.monotonic() - start), timeout / 4)
-        if (runs := acquire(pool, wants_at(prompt, length), _live(pool), seconds)) is not None:
-            return length, runs
+        if (loaded := acquire(pool, wants_at(prompt, length), _live(pool), seconds)) is not None:
+            return length, loaded
     length = whole_hit(pool, prompt, tiers=False)  # After one failure, the tiers get no second try.
-    runs = acquire(pool, wants_at(prompt, length), _live(pool), None) if length else []
-    assert runs is not None
-    return length, runs
+    runs = []
+    for group, tokens in pool.rules.paged if pool.rules.only_full else ():  # The usual case, without the detours.
+        pages = list(map(pool.index.by_key[group].__getitem__, prompt.keys.pages(group, range(length // tokens))))
+        pool.use(pages)
+        runs.append((group, 0, pages))
+    return length, runs or acquire(pool, wants_at(prompt, length), _live(pool), None) or []
 
 
 def _live(pool: Pool) -> list[int]:

@@ -25,7 +25,7 @@ class Table:
             start, end = self._current, len(self.pages)
             if end > len(self._numbers):
                 start, self._numbers = 0, np.empty(2 * end, np.int32)
-            self._numbers[start:end] = [page.number if page else GONE for page in self.pages[start:]]
+            self._numbers[start:end] = [GONE if page is None else page.number for page in self.pages[start:]]
             self._current, self._view = end, self._numbers[:end]
             self._view.setflags(write=False)
         return self._view
