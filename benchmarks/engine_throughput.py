@@ -62,20 +62,32 @@ WORKLOADS = {"fresh": (fresh, 4096), "chats": (chats, 8 * 520 // 4)}
 """With the tokens that the device holds: for the chats, a quarter of their final history."""
 
 
+def measure(start_side, workload, device_tokens):
+    """The outputs, and the seconds that each call took."""
+    generate, close = start_side(load_model(), device_tokens)
+    generate([tokens(64, 9999)[0].tolist()], 4)
+    seconds = []
+
+    def timed(prompts, new):
+        start = time.perf_counter()
+        replies = generate(prompts, new)
+        seconds.append(time.perf_counter() - start)
+        return replies
+
+    outputs = workload(timed)
+    close()
+    return outputs, seconds
+
+
 def main():
     for name in sys.argv[1:] or WORKLOADS:
         workload, device_tokens = WORKLOADS[name]
         print(f"{workload.__doc__} Device memory: {device_tokens * TOKEN_BYTES / 2**20:.0f} MiB")
-        seconds, outputs = [], []
-        for start_side in (ours, theirs):
-            generate, close = start_side(load_model(), device_tokens)
-            generate([tokens(64, 9999)[0].tolist()], 4)
-            start = time.perf_counter()
-            outputs.append(workload(generate))
-            seconds.append(time.perf_counter() - start)
-            close()
+        outputs, seconds = zip(*(measure(side, workload, device_tokens) for side in (ours, theirs)), strict=True)
+        rows = {f"turn {turn}": pair for turn, pair in enumerate(zip(*seconds, strict=True), 1) if name == "chats"}
+        for label, (kept, plain) in {**rows, "in all": map(sum, seconds)}.items():
+            print(f"  {label}: kvkeep {kept:.1f} s, generate_batch {plain:.1f} s, {plain / kept:.2f} times as fast")
         same = sum(a == b for a, b in zip(*outputs, strict=True))
-        print(f"  kvkeep {seconds[0]:.1f} s, generate_batch {seconds[1]:.1f} s: {seconds[1] / seconds[0]:.2f} times")
         print(f"  {same} of {len(outputs[0])} outputs are the same, token for token")
 
 
