@@ -1,6 +1,5 @@
 """All that decides a model's KV besides the tokens, as it is at this moment."""
 
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +8,7 @@ import torch
 import transformers
 
 from kvkeep.core.keys import digest
+from kvkeep.core.spelling import spell
 from kvkeep.devices.torch import check_device
 from kvkeep.errors import UnsupportedError
 from kvkeep.integrations.transformers.weights import WeightDigests
@@ -46,7 +46,7 @@ def identify(model: Any, weights: WeightDigests) -> Identity:
     kinds = sorted({device.type for device in placement})
     setup = {
         "transformers": transformers.__version__,
-        "config": _settings(model.config.to_dict()),
+        "config": model.config.to_dict(),
         "attention": [model.config._attn_implementation, model.config.get_text_config()._attn_implementation],
         "experts": getattr(model.config.get_text_config(), "_experts_implementation", None),
         "devices": {
@@ -54,7 +54,7 @@ def identify(model: Any, weights: WeightDigests) -> Identity:
         },
     }
     contents = b"".join(weights.digests(tensors))
-    namespace = digest("transformers 1", json.dumps(setup, sort_keys=True, default=_spell), "\n".join(facts), contents)
+    namespace = digest("transformers 1", spell(setup, _IDLE_SETTINGS), "\n".join(facts), contents)
     return Identity(namespace, tuple(placement), rope_limit)
 
 
@@ -99,16 +99,6 @@ def _check_readable(name: str, tensor: torch.Tensor) -> None:
     if tensor.is_meta:
         raise UnsupportedError(f"{name} is offloaded or not loaded, so its contents cannot be fingerprinted")
     check_device(tensor.device)
-
-
-def _settings(config: Any) -> Any:
-    if isinstance(config, dict):
-        return {str(name): _settings(value) for name, value in config.items() if name not in _IDLE_SETTINGS}
-    return config
-
-
-def _spell(value: object) -> object:
-    return sorted(map(str, value)) if isinstance(value, set | frozenset) else str(value)
 
 
 def _rope_limits(config: Any) -> Iterator[int]:

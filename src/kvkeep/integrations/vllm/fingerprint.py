@@ -4,7 +4,6 @@ The weights are identified by their files. The tensors in memory would not do: s
 and drop the originals.
 """
 
-import json
 import logging
 import time
 from collections.abc import Sequence
@@ -15,6 +14,7 @@ import vllm
 from huggingface_hub import try_to_load_from_cache
 
 from kvkeep.core.keys import digest
+from kvkeep.core.spelling import spell
 from kvkeep.integrations.vllm import files
 from kvkeep.store.notes import Notes
 
@@ -93,7 +93,7 @@ def setup_digest(config: Any, groups: Sequence[Any], kv_caches: dict[str, Any]) 
     facts = {
         "vllm": vllm.__version__,
         "device": config.device_config.device_type,
-        "config": _settings(model.hf_config.to_dict()),
+        "config": model.hf_config.to_dict(),
         "model": [model.architecture, model.dtype, model.quantization, model.quantization_config, model.model_impl],
         "code": model.model_class_overrides,
         "window": model.disable_sliding_window,
@@ -109,7 +109,7 @@ def setup_digest(config: Any, groups: Sequence[Any], kv_caches: dict[str, Any]) 
             for group in groups
         ],
     }
-    return digest(json.dumps(facts, sort_keys=True, default=_spell))
+    return digest(spell(facts, _IDLE_SETTINGS))
 
 
 def _backend(layer: Any) -> str:
@@ -120,13 +120,3 @@ def _backend(layer: Any) -> str:
 def _geometry(tensor: Any) -> tuple[object, ...]:
     """Strides grow with the number of blocks in some layouts, so only their order counts."""
     return tensor.dtype, tensor.shape[1:], sorted(range(1, tensor.ndim), key=tensor.stride)
-
-
-def _settings(config: Any) -> Any:
-    if isinstance(config, dict):
-        return {str(name): _settings(value) for name, value in config.items() if name not in _IDLE_SETTINGS}
-    return config
-
-
-def _spell(value: object) -> object:
-    return sorted(map(str, value)) if isinstance(value, set | frozenset) else str(value)

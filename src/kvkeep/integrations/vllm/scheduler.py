@@ -82,11 +82,12 @@ class SchedulerSide:
         track.held = held
         track.reuses_blocks |= held > 0 or self._manager.block_pool.hash_block_size < self._layout.hit_tokens
         now = time.monotonic()
-        track.deadline = track.deadline or now + self._timeout / 2
+        track.asked_at = track.asked_at or now
+        waited = now - track.asked_at
         if track.keys is None:
-            if track.adapter is not None and not track.adapter.done() and now < track.deadline:
-                return None
-            if not track.limit or (track.adapter is not None and not (track.adapter.done() and track.adapter.result())):
+            if track.adapter is not None and not track.adapter.done():
+                return None if waited < self._timeout else 0
+            if not track.limit or (track.adapter is not None and track.adapter.result() is None):
                 return 0
             track.make_keys(self._layout, self._namespace, self._label)
         if track.load_has_failed or request.skip_reading_prefix_cache:
@@ -95,10 +96,10 @@ class SchedulerSide:
             if self._decider.open_lookups >= _MAX_LOOKUPS:
                 return None
             keys = track.keys_to(min(request.num_tokens, track.limit))
-            # A next turn can come before the previous one is visible.
-            if now < track.deadline and self._decider.saves_of(keys, held):
+            # A next turn can come before the previous one is visible. That wait and the lookup share half the timeout.
+            if waited < self._timeout / 4 and self._decider.saves_of(keys, held):
                 return None
-            track.lookup = self._decider.lookup(keys, held, self._timeout / 2)
+            track.lookup = self._decider.lookup(keys, held, self._timeout / 2 - min(waited, self._timeout / 4))
             track.held_at_lookup = held
             self._send(track, track.lookup)
         return max(track.lookup.tokens - held, 0) if track.lookup.done else None
@@ -108,7 +109,7 @@ class SchedulerSide:
         track = self._tracks.get(request.request_id)
         if track is None or track.keys is None:
             return
-        track.lookup = track.deadline = None
+        track.lookup = track.asked_at = None
         if not request.num_computed_tokens:
             track.saved = 0
         if external:

@@ -15,8 +15,8 @@ from kvkeep.store.tickets import Load, Lookup
 class Track:
     request: Any
     adapter: Future[bytes | None] | None = None
-    deadline: float | None = None
-    """When the request stops waiting for its adapter's digest and for saves of its prefix."""
+    asked_at: float | None = None
+    """When vLLM first asked about it, since it was last admitted."""
     keys: Keys | None = None
     limit: int = sys.maxsize
     """Nothing is cached from this token on."""
