@@ -38,6 +38,8 @@ class Orders(base.KVConnectorMetadata):
     cancelled: list[JobId] = field(default_factory=list)
     adapters: dict[str, AdapterUse] = field(default_factory=dict)
     """Of the requests that this step computes."""
+    is_idle: bool = False
+    """Whether the engine has nothing to compute until some job ends."""
 
 
 @dataclass

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+from vllm.v1.request import RequestStatus
+
 from kvkeep.core.keys import digest
 from kvkeep.core.layout import Group, Layout
 from kvkeep.core.lease import Lease
@@ -129,6 +131,8 @@ class SchedulerSide:
             if track is not None and track.keys is not None:
                 self._save(track, output.num_scheduled_tokens.get(name, 0), offers.get(name, ()))
         orders, self._orders = self._orders, Orders()
+        if not output.num_scheduled_tokens and self.is_busy:
+            orders.is_idle = all(track.request.status != RequestStatus.RUNNING for track in self._tracks.values())
         return orders
 
     def receive(self, results: Iterable[Result]) -> None:

@@ -1,9 +1,11 @@
 """The connector in a worker: it hands the scheduler's jobs to this rank's mover, behind fences."""
 
 import atexit
+import contextlib
 import copy
+import queue
 import threading
-from collections import deque
+from collections.abc import Iterator
 from concurrent.futures import Future
 from typing import Any
 
@@ -23,6 +25,9 @@ from kvkeep.store.mover import Mover
 from kvkeep.store.notes import Notes
 from kvkeep.tiers.disk.opening import open_disk
 
+_IDLE_SECONDS = 0.005
+"""The longest that an empty step waits for a result, and so the longest that it delays a new request."""
+
 
 class WorkerSide:
     def __init__(self, config: Any, cache_config: Any, settings: Settings) -> None:
@@ -39,12 +44,12 @@ class WorkerSide:
         stage, rank = divmod(parallel.rank % parallel.world_size, parallel.tensor_parallel_size)
         shard = f"stage {stage} shard {rank // cache_config.kv_tp_replicas}"
         self._disk = open_disk(settings)
-        self._results: deque[Result] = deque()
+        self._results: queue.SimpleQueue[Result] = queue.SimpleQueue()
         self._mover = Mover(
             ram=self._ram,
             tiers=[self._disk] if self._disk else [],
             timeout=settings.timeout,
-            report=self._results.append,
+            report=self._results.put,
             shards=dict.fromkeys(range(len(groups)), shard),
         )
         self._notes = Notes(self._disk, settings.timeout)
@@ -117,8 +122,8 @@ class WorkerSide:
         """A load is reported however it ended, since vLLM holds its request and its blocks until then."""
         self._finished = finished_requests
         transfers = KVConnectorTransferResults()
-        while self._results:
-            self._outgoing.append(result := self._results.popleft())
+        for result in self._arrivals():
+            self._outgoing.append(result)
             if isinstance(result, Loaded):
                 request = self._loading.pop(result.job)
                 transfers.finished_recving.add(request)
@@ -143,6 +148,13 @@ class WorkerSide:
         self._mover.close()
         if self._adapters is not None:
             self._adapters.close()
+
+    def _arrivals(self) -> Iterator[Result]:
+        """An idle engine spins through empty steps, and would take the GIL and a core from the copies it waits for."""
+        with contextlib.suppress(queue.Empty):
+            yield self._results.get(self._orders.is_idle, _IDLE_SECONDS)
+            while True:
+                yield self._results.get_nowait()
 
     def _identify_weights(self) -> None:
         try:
