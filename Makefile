@@ -14,7 +14,7 @@ test: lint $(VLLM_READY)
 	$(VLLM)/pytest tests/vllm_front
 
 check: lint
-	$(BIN)/pytest -m "not slow"
+	$(BIN)/pytest -m "not slow" -n 2
 
 lint: $(READY)
 	$(BIN)/ruff check

@@ -6,7 +6,7 @@ from common import scratch_folder, spread, tokens
 from first_token import drop_page_cache
 from vllm_common import engine
 
-TOKENS, ROUNDS = 2000, 7
+TOKENS, ROUNDS = 2000, 11
 
 
 def main():

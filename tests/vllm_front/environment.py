@@ -1,6 +1,7 @@
 """Import this before vLLM. It selects the CPU, keeps every socket on loopback, and switches telemetry off."""
 
 import os
+import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
@@ -14,6 +15,7 @@ os.environ.update(
     VLLM_HOST_IP="127.0.0.1",
     GLOO_SOCKET_IFNAME="lo",
     VLLM_CPU_OMP_THREADS_BIND="nobind",
+    VLLM_CACHE_ROOT=str(Path(sys.prefix, "cache")),
     PYTHONPATH=str(ROOT),
 )
 os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
