@@ -29,6 +29,9 @@ bench: $(READY) $(VLLM_READY)
 	$(VLLM)/python benchmarks/vllm_first_token.py
 	$(VLLM)/python benchmarks/vllm_no_reuse.py
 	$(VLLM)/python benchmarks/vllm_scheduler.py
+	$(VLLM)/python benchmarks/paged_bookkeeping.py
+	$(BIN)/python benchmarks/engine_throughput.py
+	$(BIN)/python benchmarks/fp8_accuracy.py
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

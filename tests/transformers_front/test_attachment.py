@@ -243,7 +243,9 @@ def test_saves_are_dropped_while_earlier_calls_keep_too_much_memory(monkeypatch)
             generate(model, text(100, 1))
         kept.flush()
         assert kept.stats().dropped_saves == {"backpressure": 1}
-        assert [generate(model, ids).prefilled for ids in (PROMPT, text(100, 1), text(100, 1))] == [4, 100, 4]
+        for ids, computed in ((PROMPT, 4), (text(100, 1), 100), (text(100, 1), 4)):
+            assert generate(model, ids).prefilled == computed
+            kept.flush()
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
