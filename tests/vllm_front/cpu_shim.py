@@ -1,7 +1,8 @@
 """Run the official vLLM wheel on a CPU, by supplying the CPU kernels that it lacks in plain torch.
 
 Use it with `worker_cls="tests.vllm_front.cpu_shim.ShimWorker"` and the variables in `environment.py`. No file of
-vLLM is edited. It covers full and sliding attention, MLA and Mamba-2, without softcap, ALiBi or attention sinks.
+vLLM is edited. It covers greedy decoding with full and sliding attention, MLA and Mamba-2, without softcap, ALiBi or
+attention sinks.
 """
 
 from itertools import pairwise

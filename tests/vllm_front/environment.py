@@ -15,6 +15,7 @@ os.environ.update(
     VLLM_HOST_IP="127.0.0.1",
     GLOO_SOCKET_IFNAME="lo",
     VLLM_CPU_OMP_THREADS_BIND="nobind",
+    VLLM_CPU_SIM_MULTI_NUMA="0",  # Being set at all lets data-parallel replicas share a memory node.
     VLLM_CACHE_ROOT=str(Path(sys.prefix, "cache")),
     PYTHONPATH=str(ROOT),
 )

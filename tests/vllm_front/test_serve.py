@@ -7,12 +7,14 @@ import signal
 import socket
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
 import requests
 from prometheus_client.parser import text_string_to_metric_families
 
+from kvkeep.integrations.vllm.config import transfer_config
 from tests.support.faults import eventually
 from tests.support.models import REAL_MODEL
 from tests.vllm_front.engines import ask, engine, prompt
@@ -29,11 +31,11 @@ def is_listening(port):
 
 
 @contextlib.contextmanager
-def server(transfer, log, hash_seed):
+def server(model, transfer, log, *options, hash_seed="0"):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    command = [BIN / "vllm", "serve", REAL_MODEL, "--host", "127.0.0.1", "--port", str(port), "--enforce-eager"]
+    command = [BIN / "vllm", "serve", model, *options, "--host", "127.0.0.1", "--port", str(port), "--enforce-eager"]
     command += ["--dtype", "float32", "--max-model-len", "1024", "--kv-cache-memory-bytes", str(128 << 20)]
     command += [
         "--gpu-memory-utilization",
@@ -62,7 +64,7 @@ def server(transfer, log, hash_seed):
 
 
 def complete(session, url, tokens):
-    body = {"model": REAL_MODEL, "prompt": tokens, "max_tokens": 4, "temperature": 0, "logprobs": 0, "ignore_eos": True}
+    body = {"prompt": tokens, "max_tokens": 4, "temperature": 0, "logprobs": 0, "ignore_eos": True}
     response = session.post(f"{url}/v1/completions", json=body, timeout=300)
     response.raise_for_status()
     return response.json()["choices"][0]["logprobs"]["token_logprobs"]
@@ -82,11 +84,11 @@ def test_hits_survive_a_restart_with_another_hash_seed_and_show_in_the_log_and_t
     assert json.loads(transfer)["kv_load_failure_policy"] == "recompute"
     log = tmp_path / "log"
 
-    with server(transfer, log, "1") as client:
+    with server(REAL_MODEL, transfer, log, hash_seed="1") as client:
         complete(*client, first)
         eventually(lambda: metric(*client, "kvkeep_saved_bytes_total", tier="disk") == 384 * 46080)
 
-    with server(transfer, log, "2") as client:
+    with server(REAL_MODEL, transfer, log, hash_seed="2") as client:
         assert complete(*client, second) == pytest.approx(cold.logprobs, abs=1e-3)
         eventually(lambda: metric(*client, "kvkeep_hit_tokens_total", tier="disk") == 384)
         assert metric(*client, "request_prefill_kv_computed_tokens_sum") == 398 - 384
@@ -94,3 +96,15 @@ def test_hits_survive_a_restart_with_another_hash_seed_and_show_in_the_log_and_t
         assert metric(*client, "kvkeep_faults_total") == 0
         eventually(lambda: "kvkeep_hit_tokens_disk=384" in log.read_text())
     assert "Identified the weights" in log.read_text()
+
+
+def test_data_parallel_replicas_divide_the_ram_and_share_the_disk(model, disk, tmp_path):
+    transfer = json.dumps(transfer_config(ram="64MiB", disk=disk))
+    options = ["--data-parallel-size", "2", "--api-server-count", "1", "--data-parallel-address", "127.0.0.1"]
+    with server(model, transfer, tmp_path / "log", *options, "--skip-tokenizer-init") as (session, url):
+        for rank, counter in enumerate(("kvkeep_saved_bytes_total", "kvkeep_hit_tokens_total")):
+            body = {"prompt": prompt(200), "max_tokens": 1, "temperature": 0}
+            headers = {"X-data-parallel-rank": str(rank)}
+            session.post(f"{url}/v1/completions", json=body, headers=headers, timeout=300).raise_for_status()
+            eventually(partial(metric, session, url, counter, tier="disk", engine=str(rank)))
+    assert (tmp_path / "log").read_text().count("Each rank keeps up to 32 MiB in RAM") == 2

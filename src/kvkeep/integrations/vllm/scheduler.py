@@ -15,12 +15,14 @@ from kvkeep.core.lease import Lease
 from kvkeep.core.placement import Span
 from kvkeep.core.retention import State
 from kvkeep.eviction import POLICIES
+from kvkeep.host.sizes import format_size
 from kvkeep.integrations.vllm import blocks, support
 from kvkeep.integrations.vllm.adapters import AdapterHasher
 from kvkeep.integrations.vllm.events import Publisher
 from kvkeep.integrations.vllm.messages import Handshake, Orders
 from kvkeep.integrations.vllm.metrics import Meter
 from kvkeep.integrations.vllm.pins import Pins
+from kvkeep.integrations.vllm.replicas import local_replicas
 from kvkeep.integrations.vllm.tracks import Track, start_track
 from kvkeep.settings import Settings
 from kvkeep.store.decider import Decider
@@ -49,8 +51,10 @@ class SchedulerSide:
             )
         )
         self._chunk_tokens = self._layout.chunk_tokens(settings.chunk_tokens)
+        ram = min(shake.ram for shake in shakes) // local_replicas(config.parallel_config)
+        log.info("Each rank keeps up to %s in RAM, in chunks of %d tokens.", format_size(ram), self._chunk_tokens)
         self._decider = Decider(
-            ram=min(shake.ram for shake in shakes),
+            ram=ram,
             policy=POLICIES[settings.policy](),
             lower_tiers=all(shake.has_disk for shake in shakes),
             timeout=settings.timeout,

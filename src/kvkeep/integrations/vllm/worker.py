@@ -39,8 +39,7 @@ class WorkerSide:
         self._layers = [list(zip(group.layer_names, support.layer_specs(group), strict=False)) for group in groups]
 
         parallel = config.parallel_config
-        sharers = parallel.local_world_size * max(parallel.data_parallel_size_local, 1)
-        self._ram = (available_memory() // 4 if settings.ram is None else settings.ram) // sharers
+        self._ram = (available_memory() // 4 if settings.ram is None else settings.ram) // parallel.local_world_size
         stage, rank = divmod(parallel.rank % parallel.world_size, parallel.tensor_parallel_size)
         shard = f"stage {stage} shard {rank // cache_config.kv_tp_replicas}"
         self._disk = open_disk(settings)
