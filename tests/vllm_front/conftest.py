@@ -25,6 +25,7 @@ def config(model):
 @pytest.fixture
 def log(caplog):
     """vLLM's loggers, ours among them, do not propagate to pytest's."""
+    caplog.set_level(logging.INFO, "kvkeep")
     logging.getLogger("kvkeep").addHandler(caplog.handler)
     yield caplog
     logging.getLogger("kvkeep").removeHandler(caplog.handler)

@@ -49,7 +49,7 @@ class Answer(NamedTuple):
 @contextlib.contextmanager
 def engine(model, settings=None, **options):
     """With `settings` it has the connector."""
-    transfer = None if settings is None else KVTransferConfig(**transfer_config(**settings))
+    transfer = None if settings is None else KVTransferConfig(**transfer_config(timeout=30, **settings))
     defaults = {"max_model_len": 1024, "kv_cache_memory_bytes": 64 << 20, "block_size": 32, "skip_tokenizer_init": True}
     llm = LLM(model, kv_transfer_config=transfer, **{**ENGINE, **defaults, **options})
     try:

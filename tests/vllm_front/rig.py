@@ -111,9 +111,15 @@ class Rig:
     def ask(self, tokens, new=1, **options):
         """Run one request until the engine is idle, and return how many of its prompt's tokens were computed."""
         request = self.add(tokens, new, **options)
+        self.run_until(lambda: self.let_jobs_end() or request.is_finished())
         self.settle()
         assert request.status == RequestStatus.FINISHED_LENGTH_CAPPED
         return self.prefilled[request.request_id]
+
+    def let_jobs_end(self):
+        """These steps take no time, so without this they outrun the copies by a margin that varies."""
+        for worker in self.workers:
+            worker.unregister_kv_caches()
 
     def forget(self):
         """Empty vLLM's own cache, so that only kvkeep can hit."""

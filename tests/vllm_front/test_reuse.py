@@ -105,9 +105,10 @@ def test_many_conversations_under_pressure_see_only_their_own_bytes(config, disk
     with Rig(config, groups, runner, blocks=48, tp=2, disk=disk, ram="128KiB") as rig:
         histories, preemptions = [prompt(20) + prompt(30, secret) for secret in range(1, 13)], 0
         for _ in range(3):
-            requests = [rig.add(history, new=chance.randrange(10, 50)) for history in histories]
-            for _ in range(chance.randrange(2, 20)):
+            requests = [rig.add(history, new=chance.randrange(50, 80)) for history in histories]
+            for _ in range(chance.randrange(4, 20)):
                 rig.step()
+                rig.let_jobs_end()  # At first, so that many requests get to run at once.
             rig.scheduler.finish_requests(chance.choice(requests).request_id, RequestStatus.FINISHED_ABORTED)
             rig.settle()
             histories = [[*request.all_token_ids, *prompt(5)] for request in requests]
