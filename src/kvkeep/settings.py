@@ -11,6 +11,7 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from kvkeep.errors import SettingsError
 from kvkeep.eviction import POLICIES
+from kvkeep.host.limits import available_memory
 from kvkeep.host.sizes import parse_size
 
 MIN_DISK_SIZE = 1 << 20
@@ -83,6 +84,10 @@ class Settings(BaseSettings):
         if name.strip().lower() not in POLICIES:
             raise ValueError(f"{name!r} is not one of {', '.join(POLICIES)}")
         return name.strip().lower()
+
+    def host_ram(self) -> int:
+        """Bytes for the RAM tier on this host, before its processes divide them."""
+        return available_memory() // 4 if self.ram is None else self.ram
 
     @property
     def folder(self) -> Path | None:

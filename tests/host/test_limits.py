@@ -45,7 +45,7 @@ def test_available_memory_stays_within_every_cgroup(tmp_path, files, expected):
 
 @pytest.mark.parametrize(("processes", "mebibytes"), [("1", 2), ("2", 1)])
 def test_auto_ram_is_a_quarter_divided_among_local_processes(monkeypatch, processes, mebibytes):
-    monkeypatch.setattr("kvkeep.store.store.available_memory", lambda: 8 << 20)
+    monkeypatch.setattr("kvkeep.settings.available_memory", lambda: 8 << 20)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", processes)
     with Store(disk="off", chunk_tokens=16) as store:
         Engine(LARGE).save(store, sequence(256))

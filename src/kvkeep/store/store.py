@@ -18,7 +18,7 @@ from kvkeep.core.placement import Span
 from kvkeep.devices.base import Fence
 from kvkeep.eviction import POLICIES
 from kvkeep.host.interrupts import uninterrupted
-from kvkeep.host.limits import available_memory, local_processes
+from kvkeep.host.limits import local_processes
 from kvkeep.settings import load_settings
 from kvkeep.store.decider import Decider
 from kvkeep.store.jobs import LookupJob, Result
@@ -39,7 +39,7 @@ class Store:
 
     def __init__(self, **settings: Any) -> None:
         self.settings = chosen = load_settings(**settings)
-        ram = (available_memory() // 4 if chosen.ram is None else chosen.ram) // local_processes()
+        ram = chosen.host_ram() // local_processes()
         disk = open_disk(chosen)
         self.room = ram if disk is None else math.inf
         """Bytes that the tiers can hold, as far as that is known without asking them."""

@@ -14,7 +14,6 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransfe
 from kvkeep.core.keys import digest
 from kvkeep.core.layout import Group
 from kvkeep.devices.base import Device
-from kvkeep.host.limits import available_memory
 from kvkeep.integrations.vllm import pages, support
 from kvkeep.integrations.vllm.adapters import LoadedAdapters
 from kvkeep.integrations.vllm.fingerprint import setup_digest, weights_digest
@@ -39,7 +38,7 @@ class WorkerSide:
         self._layers = [list(zip(group.layer_names, support.layer_specs(group), strict=False)) for group in groups]
 
         parallel = config.parallel_config
-        self._ram = (available_memory() // 4 if settings.ram is None else settings.ram) // parallel.local_world_size
+        self._ram = settings.host_ram() // parallel.local_world_size
         stage, rank = divmod(parallel.rank % parallel.world_size, parallel.tensor_parallel_size)
         shard = f"stage {stage} shard {rank // cache_config.kv_tp_replicas}"
         self._disk = open_disk(settings)

@@ -52,7 +52,7 @@ class _Job(NamedTuple):
 
 
 class Engine:
-    """Continuous batching with prefix reuse. The other keywords are the settings; docs/engines.md describes them all.
+    """Continuous batching with prefix reuse. The other keywords are the settings; docs/batching.md lists them all.
 
     Call it from one thread, except for `cancel`. The model must stay as it is while any request is unfinished.
     """
