@@ -3,7 +3,14 @@
 import contextlib
 from collections.abc import Iterator
 
-_EXTRAS = {"torch": "transformers", "transformers": "transformers"}
+_EXTRAS = {
+    "jax": "jax",
+    "matplotlib": "plot",
+    "mooncake": "mooncake",
+    "redis": "valkey",
+    "torch": "transformers",
+    "transformers": "transformers",
+}
 
 
 class SettingsError(ValueError):

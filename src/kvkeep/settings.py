@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field, ValidationError, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from kvkeep.errors import SettingsError
-from kvkeep.eviction import POLICIES
+from kvkeep.eviction import DEFAULT_POLICY, POLICIES
 from kvkeep.host.limits import available_memory
 from kvkeep.host.sizes import parse_size
 
@@ -38,12 +38,18 @@ def _count(value: object) -> object:
     return None if _is_word(value, "auto") else value
 
 
-def _folder(value: object) -> Path | Literal["off"]:
-    if value is False or _is_word(value, "off"):
-        return "off"
+def _path(value: object, kind: str) -> Path:
     if not isinstance(value, str | os.PathLike) or not os.fspath(value).strip() or "\0" in os.fspath(value):
-        raise ValueError(f"{value!r} is not a folder")
+        raise ValueError(f"{value!r} is not a {kind}")
     return Path(os.path.abspath(os.path.expanduser(value)))
+
+
+def _file(value: object) -> Path | None:
+    return None if value is False or _is_word(value, "off") else _path(value, "file")
+
+
+def _folder(value: object) -> Path | Literal["off"]:
+    return "off" if value is False or _is_word(value, "off") else _path(value, "folder")
 
 
 class Settings(BaseSettings):
@@ -66,7 +72,9 @@ class Settings(BaseSettings):
         description="Cap on that folder. auto: the cap it has, else a tenth of the free space.",
         examples=["20GiB"],
     )
-    policy: str = Field("lru", description="Eviction policy.", examples=["lru"])
+    policy: str = Field(
+        DEFAULT_POLICY, description=f"Eviction: {', '.join(POLICIES)}. Default: {DEFAULT_POLICY}.", examples=["lru"]
+    )
     chunk_tokens: Annotated[int | None, BeforeValidator(_count)] = Field(
         None,
         gt=0,
@@ -76,6 +84,11 @@ class Settings(BaseSettings):
     )
     timeout: float = Field(
         2.0, gt=0, le=86400, description="Seconds that a request waits for the tiers. Default: 2.", examples=["2"]
+    )
+    trace: Annotated[Path | None, BeforeValidator(_file)] = Field(
+        None,
+        description="Record the traffic in this file, with no text, for `kvkeep plan`. Default: off.",
+        examples=["~/traffic.jsonl"],
     )
 
     @field_validator("policy")

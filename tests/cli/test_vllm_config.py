@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from kvkeep.eviction import DEFAULT_POLICY
 from kvkeep.integrations.vllm.config import vllm_settings
 
 
@@ -21,9 +22,10 @@ def test_it_prints_the_whole_configuration_with_no_disk_by_default():
             "ram": "auto",
             "disk": "off",
             "disk_size": "auto",
-            "policy": "lru",
+            "policy": DEFAULT_POLICY,
             "chunk_tokens": "auto",
             "timeout": 2,
+            "trace": "off",
         },
     }
 

@@ -1,26 +1,54 @@
 """The settings as flags. They are taken as text, so that one model checks them, wherever they come from."""
 
+import functools
+import inspect
+from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
 
 from kvkeep.settings import Settings, load_settings
 
+Command = Callable[..., None]
 
-def _flag(name: str, metavar: str) -> Any:
-    return typer.Option(help=Settings.model_fields[name].description, metavar=metavar, show_default=False)
+_METAVARS = {
+    "ram": "SIZE",
+    "disk": "FOLDER",
+    "disk_size": "SIZE",
+    "pool": "URL",
+    "policy": "NAME",
+    "chunk_tokens": "N",
+    "timeout": "SECONDS",
+    "trace": "FILE",
+}
 
 
-Ram = Annotated[str | None, _flag("ram", "SIZE")]
-Disk = Annotated[str | None, _flag("disk", "FOLDER")]
-DiskSize = Annotated[str | None, _flag("disk_size", "SIZE")]
-Policy = Annotated[str | None, _flag("policy", "NAME")]
-ChunkTokens = Annotated[str | None, _flag("chunk_tokens", "N")]
-Timeout = Annotated[str | None, _flag("timeout", "SECONDS")]
+def with_settings(*names: str) -> Callable[[Command], Command]:
+    """Give a command the flags of these settings, or of all. It gets them as keywords in its `settings` parameter.
+
+    Mistakes show before it starts, and so before any slow import.
+    """
+    names = names or tuple(Settings.model_fields)
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def checked(**arguments: Any) -> None:
+            settings = {name: arguments.pop(name) for name in names}
+            load_settings(**settings)
+            command(settings=settings, **arguments)
+
+        own = [
+            parameter for parameter in inspect.signature(command).parameters.values() if parameter.name != "settings"
+        ]
+        parameters = [*own, *map(_flag, names)]
+        checked.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        checked.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return checked
+
+    return decorate
 
 
-def checked_settings(context: typer.Context) -> dict[str, Any]:
-    """A command's settings as keywords. Mistakes show here, before any slow import."""
-    settings = {name: context.params[name] for name in Settings.model_fields}
-    load_settings(**settings)
-    return settings
+def _flag(name: str) -> inspect.Parameter:
+    option = typer.Option(help=Settings.model_fields[name].description, metavar=_METAVARS[name], show_default=False)
+    annotation = Annotated[str | None, option]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)

@@ -6,3 +6,4 @@ from kvkeep.eviction.lru import Lru
 from kvkeep.eviction.policy import Policy
 
 POLICIES: dict[str, Callable[[], Policy]] = {"lru": Lru}
+DEFAULT_POLICY = "lru"

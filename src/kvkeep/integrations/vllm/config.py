@@ -17,9 +17,8 @@ def transfer_config(**explicit: Any) -> dict[str, Any]:
     settings = vllm_settings(**explicit)
     if settings.folder is not None and settings.folder.is_file():
         raise SettingsError(f"disk: {settings.folder} is not a folder. Example: /mnt/nvme/kv")
-    values = {
-        name: "auto" if value is None else value for name, value in dict(settings, disk=str(settings.disk)).items()
-    }
+    texts = {"disk": str(settings.disk), "trace": str(settings.trace or "off")}
+    values = {name: "auto" if value is None else value for name, value in dict(settings, **texts).items()}
     # A bare number below 1 MiB would be refused as a size.
     values.update({name: f"{values[name]}B" for name in ("ram", "disk_size") if values[name] not in ("auto", 0)})
     return {

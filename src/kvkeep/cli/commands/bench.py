@@ -1,0 +1,5 @@
+"""`kvkeep bench`."""
+
+import typer
+
+app = typer.Typer()

@@ -1,0 +1,5 @@
+"""`kvkeep status`, `verify`, `clear` and `doctor`."""
+
+import typer
+
+app = typer.Typer()

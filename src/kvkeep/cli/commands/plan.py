@@ -1,0 +1,5 @@
+"""`kvkeep plan`."""
+
+import typer
+
+app = typer.Typer()

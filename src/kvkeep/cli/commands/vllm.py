@@ -1,0 +1,19 @@
+"""`kvkeep vllm-config`."""
+
+import json
+from typing import Any
+
+import typer
+
+from kvkeep.cli.flags import with_settings
+
+app = typer.Typer()
+
+
+@app.command()
+@with_settings()
+def vllm_config(settings: dict[str, Any]) -> None:
+    """Print the value for vLLM's --kv-transfer-config. Under vLLM, the disk tier is off unless --disk is given."""
+    from kvkeep.integrations.vllm.config import transfer_config
+
+    print(json.dumps(transfer_config(**settings)))
