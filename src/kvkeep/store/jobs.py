@@ -13,6 +13,7 @@ from typing import NamedTuple, NewType
 from kvkeep.core.hits import Present
 from kvkeep.core.keys import Key
 from kvkeep.core.placement import Placement, Span
+from kvkeep.eviction.use import Use
 from kvkeep.store.stats import Stats
 
 JobId = NewType("JobId", int)
@@ -73,6 +74,7 @@ class LoadJob:
     from_tiers: tuple[TierRead, ...]
     used: tuple[Chunk, ...]
     """What the request relies on, the most valuable first."""
+    use: Use | None = None
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,7 @@ class SaveJob:
     keeps: tuple[Keep, ...]
     """The most valuable first."""
     model: str
+    use: Use | None = None
 
 
 @dataclass(frozen=True)

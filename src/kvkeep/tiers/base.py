@@ -1,9 +1,10 @@
 """What the store asks of a tier below RAM."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from kvkeep.core.keys import Key
+from kvkeep.eviction.use import Use
 from kvkeep.host.memory import Bytes
 from kvkeep.tiers.record import Header
 
@@ -33,13 +34,14 @@ class Tier(Protocol):
     def read(self, ref: Ref, buffer: Bytes) -> tuple[Header, Bytes]:
         """Read a record into aligned memory and verify it. After a RecordError, `find` no longer offers it."""
 
-    def refresh(self, chunks: Sequence[Header]) -> list[float | None]:
+    def refresh(self, chunks: Sequence[Header], use: Use | None = None) -> list[Any]:
         """Note a request's use of these chunks, the most valuable first.
 
-        Returns None for each chunk that is here, and for each other one the score to `write` it with.
+        Returns None for each chunk that is here, and for each other one the score to `write` it with, which only
+        this tier can read.
         """
 
-    def write(self, header: Header, payload: Bytes, score: float) -> Written:
+    def write(self, header: Header, payload: Bytes, score: Any) -> Written:
         """Keep a record, unless all that it could replace has a higher score. It is visible only when complete."""
 
     def close(self) -> None: ...

@@ -23,6 +23,7 @@ import numpy as np
 from kvkeep.core.index import cover
 from kvkeep.core.keys import Key
 from kvkeep.eviction.policy import Policy
+from kvkeep.eviction.use import Use
 from kvkeep.host.memory import Bytes, allocate
 from kvkeep.tiers.base import Ref, Written
 from kvkeep.tiers.disk.database import Database
@@ -79,7 +80,7 @@ class DiskTier:
             raise
         return header, chunk
 
-    def refresh(self, chunks: Sequence[Header]) -> list[float | None]:
+    def refresh(self, chunks: Sequence[Header], use: Use | None = None) -> list[float | None]:
         self.recover()
         with self._database.writing() as index:
             holders = [self._holders(index, chunk) for chunk in chunks]
