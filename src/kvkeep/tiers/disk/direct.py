@@ -1,6 +1,5 @@
 """Whole-file reads and writes that bypass the page cache where the file system allows it."""
 
-import contextlib
 import errno
 import fcntl
 import os
@@ -9,6 +8,15 @@ from collections.abc import Callable, Sequence
 from kvkeep.host.memory import Bytes
 
 _DIRECT: int = getattr(os, "O_DIRECT", 0)
+
+
+def bypass_cache(fd: int) -> bool:
+    """Ask for direct I/O, and return whether the file system agreed."""
+    try:
+        fcntl.fcntl(fd, fcntl.F_SETFL, _DIRECT)
+    except OSError:
+        return False
+    return bool(_DIRECT)
 
 
 def read_into(fd: int, buffer: Bytes) -> int:
@@ -22,9 +30,7 @@ def write_all(fd: int, buffers: Sequence[Bytes]) -> None:
 
 
 def _transfer(fd: int, call: Callable[[int, list[memoryview], int], int], buffers: Sequence[Bytes]) -> int:
-    direct = True
-    with contextlib.suppress(OSError):
-        fcntl.fcntl(fd, fcntl.F_SETFL, _DIRECT)
+    direct = bypass_cache(fd)
     left, done = [buffer.data for buffer in buffers], 0
     while left:
         try:

@@ -1,0 +1,1 @@
+"""Move scattered pages through the real store, and time each hop beside this machine's limit."""

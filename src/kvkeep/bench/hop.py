@@ -1,0 +1,51 @@
+"""One hop's timings, and the rounds that take them."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+_MOST_ROUNDS = 9
+
+
+class BenchError(RuntimeError):
+    """A hop could not be measured. The message says why."""
+
+
+@dataclass(frozen=True)
+class Hop:
+    """GB/s in each round, for the store and for the limit that ran next to it. `target` is a share of the limit."""
+
+    name: str
+    rates: list[float]
+    limits: list[float]
+    limit: str
+    target: float | None
+
+    @property
+    def gb_s(self) -> float:
+        return statistics.median(self.rates)
+
+    @property
+    def limit_gb_s(self) -> float:
+        return statistics.median(self.limits)
+
+    @property
+    def share(self) -> float:
+        return self.gb_s / self.limit_gb_s
+
+
+def rate(size: int, work: Callable[[], object]) -> float:
+    """The GB/s at which `work` moves `size` bytes."""
+    start = time.perf_counter()
+    work()
+    return size / (time.perf_counter() - start) / 1e9
+
+
+def rounds(seconds: float) -> Iterator[int]:
+    """At least one round, and more until `seconds` have passed."""
+    deadline = time.monotonic() + seconds
+    for number in range(_MOST_ROUNDS):
+        yield number
+        if time.monotonic() > deadline:
+            return

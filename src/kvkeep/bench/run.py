@@ -1,0 +1,66 @@
+"""Size the work for this machine, and measure every hop."""
+
+import contextlib
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from kvkeep.bench.disk import affordable_size, disk_hops, disk_room
+from kvkeep.bench.hop import BenchError, Hop
+from kvkeep.bench.ram import ram_hops
+from kvkeep.bench.workload import Workload
+from kvkeep.core.layout import Layout
+from kvkeep.host.limits import available_memory
+from kvkeep.host.sizes import format_size, parse_size
+from kvkeep.paged.torch_arena import free_memory
+from kvkeep.settings import load_settings
+
+_LEAST_BYTES = 512 << 20
+_LEAST_ACCELERATOR_BYTES = 2 << 30
+_COPIES_IN_HOST_MEMORY, _COPIES_ON_DEVICE = 6, 3
+_CACHES = Path("/sys/devices/system/cpu/cpu0/cache")
+
+
+def default_size(device: torch.device) -> int:
+    """Bytes for each pass: several times the processor's largest cache, where there is memory for that."""
+    caches = [parse_size(f"{path.read_text().strip()}i") for path in _CACHES.glob("index*/size")]
+    least = _LEAST_BYTES if device.type == "cpu" else _LEAST_ACCELERATOR_BYTES
+    return min(max(least, 4 * max(caches, default=0)), _largest_size(device))
+
+
+def measure(layout: Layout, device: torch.device, size: int, **settings: Any) -> Iterator[Hop]:
+    """Each hop as soon as it is known. Keywords are the settings; a scratch folder is made in or near `disk`."""
+    if size > (largest := _largest_size(device)):
+        raise BenchError(f"there is memory for passes of at most {format_size(largest)}, not {format_size(size)}")
+    chosen = load_settings(**settings)
+    tuning = {"policy": chosen.policy, "chunk_tokens": layout.chunk_tokens(chosen.chunk_tokens)}
+    with contextlib.nullcontext() if chosen.folder is None else _scratch(chosen.folder, disk_room(size)) as scratch:
+        work = Workload(layout, size, device)
+        _, to_device, _ = in_ram = ram_hops(work, tuning)
+        yield from in_ram
+        if scratch is not None:
+            if (affordable := affordable_size(scratch, size)) < size:
+                del work  # The device may have no room for both.
+                work = Workload(layout, affordable, device)
+            yield from disk_hops(work, scratch, to_device, tuning)
+
+
+def _largest_size(device: torch.device) -> int:
+    return min(available_memory() // _COPIES_IN_HOST_MEMORY, free_memory(device) // _COPIES_ON_DEVICE)
+
+
+@contextlib.contextmanager
+def _scratch(folder: Path, room: int) -> Iterator[Path]:
+    """A new folder on the file system of `folder`, which is not created if it does not exist."""
+    try:
+        parent = next(level for level in (folder, *folder.parents) if level.exists())
+        with tempfile.TemporaryDirectory(prefix="kvkeep-bench-", dir=parent) as scratch:
+            if (free := shutil.disk_usage(scratch).free) < room:
+                raise BenchError(f"{parent} has {format_size(free)} free, and the disk's hops need {format_size(room)}")
+            yield Path(scratch)
+    except OSError as error:
+        raise BenchError(f"cannot measure the disk at {folder}: {error.strerror or error}") from None

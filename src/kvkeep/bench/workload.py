@@ -1,0 +1,107 @@
+"""A device full of pages, and the store calls that move them."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from kvkeep.bench.hop import BenchError
+from kvkeep.core.keys import Keys
+from kvkeep.core.layout import Layout
+from kvkeep.core.lease import Lease
+from kvkeep.core.placement import Span
+from kvkeep.devices.base import Move
+from kvkeep.devices.torch import TorchDevice
+from kvkeep.host.limits import local_processes
+from kvkeep.host.memory import allocate
+from kvkeep.store.store import Store
+from kvkeep.store.tickets import Load, Save
+
+_PATIENCE_SECONDS = 20
+
+
+class _Sink(TorchDevice):
+    """Drops what is loaded, so that a read ends where it was verified."""
+
+    def to_device(self, moves: Sequence[Move]) -> None:
+        pass
+
+
+class Workload:
+    """One allocation shaped [segment, page, word], as vLLM's is. A random half of its pages holds random bytes.
+
+    Saves read that half, and loads fill the other, both in a random order.
+    """
+
+    def __init__(self, layout: Layout, size: int, device: torch.device) -> None:
+        (group,) = layout.groups
+        self.layout = layout
+        self._count = max(size // group.page_bytes, 1)
+        self.size = self._count * group.page_bytes
+        if device.type == "cpu":
+            self.memory = torch.from_numpy(allocate(2 * self.size))
+        else:
+            self.memory = torch.empty(2 * self.size, dtype=torch.uint8, device=device)
+        self._pages = self.memory.view(torch.int64).view(len(group.segments), 2 * self._count, -1)
+        self._pages.random_(-(1 << 63), None)
+        order = np.random.default_rng(0).permutation(2 * self._count)
+        self._sources, self._targets = (Span(0, 0, half.tolist()) for half in np.split(order, 2))
+        self.device = TorchDevice(layout, {0: list(self._pages)})
+        self._sink = _Sink(layout, {0: list(self._pages)})
+
+    def open_store(self, *, sequences: int, **settings: Any) -> Store:
+        """A store with RAM for so many sequences, and no tier or trace that `settings` does not name."""
+        ram = sequences * self.size * local_processes()
+        return Store(**{"ram": f"{ram}B", "disk": "off", "trace": "off", "timeout": _PATIENCE_SECONDS, **settings})
+
+    def new_keys(self) -> Keys:
+        """A sequence that no tier has seen."""
+        tokens = np.arange(self._count * self.layout.groups[0].page_tokens)
+        return Keys(self.layout, os.urandom(32), tokens, model="kvkeep bench")
+
+    def start_save(self, store: Store, keys: Keys) -> Save:
+        return store.save(keys, [self._sources], fence=self.device.fence(), lease=Lease())
+
+    def start_load(self, store: Store, keys: Keys, *, to_device: bool = True) -> Load:
+        fence = (self.device if to_device else self._sink).fence()
+        return store.load(keys, [self._targets], fence=fence, lease=Lease())
+
+    def save(self, store: Store, keys: Keys) -> None:
+        self.start_save(store, keys)
+        finish_saves(store)
+
+    def load(self, store: Store, keys: Keys, *, to_device: bool = True) -> None:
+        finish_load(store, self.start_load(store, keys, to_device=to_device))
+
+    def clear_targets(self) -> None:
+        self._pages[:, list(self._targets.pages)] = 0
+        self.settle()
+
+    def verify(self) -> None:
+        """Check that the last load brought back the bytes that were saved."""
+        sources, targets = (torch.tensor(s.pages, device=self.memory.device) for s in (self._sources, self._targets))
+        for segment in self._pages:
+            if not torch.equal(segment.index_select(0, sources), segment.index_select(0, targets)):
+                raise BenchError("the pages that were loaded differ from those that were saved")
+
+    def settle(self) -> None:
+        """Wait until the device is idle."""
+        if self.memory.device.type != "cpu":
+            torch.accelerator.synchronize(self.memory.device)
+
+
+def finish_saves(store: Store) -> None:
+    if not store.flush() or store.stats().dropped_saves:
+        raise BenchError(f"a save did not keep all its pages ({_causes(store)})")
+
+
+def finish_load(store: Store, load: Load) -> None:
+    if not (store.wait(load) and load.complete):
+        raise BenchError(f"a load did not bring all its pages ({_causes(store)})")
+
+
+def _causes(store: Store) -> str:
+    stats = store.stats()
+    return ", ".join(sorted(stats.faults or stats.dropped_saves)) or "timeout"
