@@ -1,27 +1,37 @@
 """Copies for pages on an accelerator: kernels gather into staging on the device, and few large DMAs move that.
 
-pages  --gather, two kernels a bank-->  staging [chunk, chunk, ...]  --one DMA a chunk-->  pinned host memory
+pages  --gather, two kernels a bank-->  staging [chunk, chunk, ...]  --a DMA for adjacent chunks-->  pinned memory
+
+Kernels and DMAs have a stream each, so that they overlap, and so has each direction.
 """
 
-import contextlib
 import math
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import groupby
 
 import numpy as np
 import torch
+from numpy.lib.stride_tricks import as_strided
 
 from kvkeep.core.placement import stripe
 from kvkeep.devices.banks import Bank
 from kvkeep.devices.base import Move
 from kvkeep.devices.cuda import dma_slices
+from kvkeep.devices.pipeline import Batch, Pipeline
+from kvkeep.devices.streams import SideStream
+from kvkeep.host.memory import Bytes
 
-STAGING_BYTES = 32 << 20
-"""Device memory for one batch of chunks. A gather needs as much again for a moment."""
+STAGING_BYTES = 16 << 20
+"""Device memory for one batch of chunks. A process keeps two for each direction, and a gather needs one more."""
 
 _WORDS = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}
-_thread = threading.local()
+
+_Work = Callable[[list[Move], torch.Tensor], None]
+
+_lock = threading.Lock()
+_pipelines: dict[tuple[torch.device, str], Pipeline[torch.Tensor]] = {}
 
 
 class StagedCopier:
@@ -37,69 +47,97 @@ class StagedCopier:
         self._banks = [(bank, bank.data.view(self._dtype)) for bank in banks]
 
     def to_host(self, moves: Sequence[Move]) -> None:
-        with _side_stream(self._device, "to_host"):
-            for batch, staging in self._batches(moves):
-                if len(batch[0].placement.slots) * self._page_bytes < len(batch[0].chunk):
-                    self._upload(batch, staging)  # Whole chunks come back, so the other slots must keep their bytes.
-                for pool, pages, staged in self._pairs(batch, staging):
-                    staged.copy_(pool[:, pages])
-                for host, staged in self._transfers(batch, staging):
-                    host.copy_(staged, non_blocking=True)
+        if moves:
+            _pipeline(self._device, "to_host").run(self._batches(moves, self._gather, self._download))
 
     def to_device(self, moves: Sequence[Move]) -> None:
-        with _side_stream(self._device, "to_device"):
-            for batch, staging in self._batches(moves):
-                self._upload(batch, staging)
-                for pool, pages, staged in self._pairs(batch, staging):
-                    pool[:, pages] = staged
+        if moves:
+            _pipeline(self._device, "to_device").run(self._batches(moves, self._upload, self._scatter))
 
-    def _upload(self, batch: list[Move], staging: torch.Tensor) -> None:
-        for host, staged in self._transfers(batch, staging):
-            staged.copy_(host, non_blocking=True)
-
-    def _batches(self, moves: Sequence[Move]) -> Iterator[tuple[list[Move], torch.Tensor]]:
-        """Moves of one shape share their kernels. Staging is freed in stream order, so batches reuse it safely."""
+    def _batches(self, moves: Sequence[Move], fill: _Work, empty: _Work) -> Iterator[Batch[torch.Tensor]]:
+        """Moves of one shape share their kernels."""
         for (chunk_bytes, _), members in groupby(moves, lambda move: (len(move.chunk), move.placement.slots)):
             alike = list(members)
             size = chunk_bytes // self._page_bytes * self._size
             step = max(STAGING_BYTES // size, 1)
             for start in range(0, len(alike), step):
                 batch = alike[start : start + step]
-                yield batch, torch.empty((len(batch), size), dtype=torch.uint8, device=self._device)
+                yield Batch(max(size, STAGING_BYTES), partial(fill, batch), partial(empty, batch))
+
+    def _gather(self, batch: list[Move], staging: torch.Tensor) -> None:
+        if len(batch[0].placement.slots) * self._page_bytes < len(batch[0].chunk):
+            self._upload(batch, staging)  # Whole chunks come back, so the other slots must keep their bytes.
+        for pool, where, staged in self._pairs(batch, staging):
+            staged.copy_(pool[where])
+
+    def _scatter(self, batch: list[Move], staging: torch.Tensor) -> None:
+        for pool, where, staged in self._pairs(batch, staging):
+            if not torch.are_deterministic_algorithms_enabled():
+                pool[where] = staged
+                continue
+            # That mode's indexed write copies a strided pool whole and puts it back, over what the model wrote since.
+            for move, chunk in zip(batch, staged, strict=True):
+                for slot, page in enumerate(move.placement.pages):
+                    pool[:, page].copy_(chunk[:, slot])
+
+    def _download(self, batch: list[Move], staging: torch.Tensor) -> None:
+        for host, staged in self._transfers(batch, staging):
+            host.copy_(staged, non_blocking=True)
+
+    def _upload(self, batch: list[Move], staging: torch.Tensor) -> None:
+        for host, staged in self._transfers(batch, staging):
+            staged.copy_(host, non_blocking=True)
 
     def _pairs(
         self, batch: list[Move], staging: torch.Tensor
-    ) -> Iterator[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
-        """For each bank: its pages, their numbers as [chunk, slot], and its staging as [segment, chunk, slot, ...]."""
+    ) -> Iterator[tuple[torch.Tensor, tuple[torch.Tensor, torch.Tensor], torch.Tensor]]:
+        """For each bank: its pages, an index that picks [chunk, segment, slot] from them, and staging of that shape.
+
+        Segments are indexed too: a kernel that stepped through them would be split at every 2 GiB of the pool.
+        """
         count, slots = len(batch[0].chunk) // self._page_bytes, batch[0].placement.slots
-        numbers = torch.from_numpy(np.array([move.placement.pages for move in batch], np.int64))
+        numbers = torch.from_numpy(np.array([move.placement.pages for move in batch], np.int64)[:, None])
         pages = numbers.to(self._device, non_blocking=True)
+        segments = torch.arange(max(len(pool) for _, pool in self._banks), device=self._device)[:, None]
+        chunks = staging[: len(batch) * count * self._size].view(len(batch), -1)
         for bank, pool in self._banks:
-            staged = staging[:, stripe(count, bank.before - self._before, bank.size)].view(self._dtype)
-            staged = staged.unflatten(1, (pool.shape[0], count, *pool.shape[2:])).transpose(0, 1)
-            yield pool, pages, staged[:, :, slots.start : slots.stop]
+            staged = chunks[:, stripe(count, bank.before - self._before, bank.size)].view(self._dtype)
+            staged = staged.unflatten(1, (len(pool), count, *pool.shape[2:]))
+            yield pool, (segments[: len(pool)], pages), staged[:, :, slots.start : slots.stop]
 
     def _transfers(self, batch: list[Move], staging: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        for move, staged in zip(batch, staging, strict=True):
-            host = move.chunk[stripe(len(move.chunk) // self._page_bytes, self._before, self._size)]
+        ours = stripe(len(batch[0].chunk) // self._page_bytes, self._before, self._size)
+        done = 0
+        for host in _joined([move.chunk[ours] for move in batch]):
             for part in dma_slices(host.ctypes.data, len(host)):
-                yield torch.from_numpy(host[part]), staged[part]
+                yield torch.from_numpy(host[part]), staging[done + part.start : done + part.stop]
+            done += len(host)
+
+
+def _joined(ranges: Sequence[Bytes]) -> Iterator[Bytes]:
+    """Ranges that follow each other in memory as one. Each DMA costs some microseconds besides its bytes."""
+    first, size = ranges[0], 0
+    start = first.ctypes.data
+    for memory in ranges:
+        if (address := memory.ctypes.data) != start + size:
+            yield as_strided(first, (size,))
+            first, start, size = memory, address, 0
+        size += len(memory)
+    yield as_strided(first, (size,))
 
 
 def _extents(bank: Bank) -> tuple[int, ...]:
     return (int(bank.data.storage_offset()), bank.data.shape[-1], *bank.data.stride()[:-1])
 
 
-@contextlib.contextmanager
-def _side_stream(device: torch.device, direction: str) -> Iterator[None]:
-    """Each worker has a stream for each direction, so copies overlap with each other and with the model."""
-    streams: dict[tuple[torch.device, str], torch.Stream] = vars(_thread).setdefault("streams", {})
-    if (device, direction) not in streams:
-        streams[device, direction] = torch.Stream(device)
-    stream = streams[device, direction]
-    try:
-        with stream:
-            yield
-    finally:
-        # This waits for our own copies, not for the model: that was the fence's job. Leases end after it.
-        stream.synchronize()
+def _pipeline(device: torch.device, direction: str) -> Pipeline[torch.Tensor]:
+    """Pipelines last as long as the process, since torch's allocator would keep memory for every new stream."""
+
+    def allocate(size: int) -> torch.Tensor:
+        with torch.inference_mode(False):  # Every thread writes to it, whatever mode the first one ran in.
+            return torch.empty(size, dtype=torch.uint8, device=device)
+
+    with _lock:
+        if (device, direction) not in _pipelines:
+            _pipelines[device, direction] = Pipeline(SideStream(device), SideStream(device), allocate)
+        return _pipelines[device, direction]

@@ -15,55 +15,86 @@ from kvkeep.core.placement import stripe
 from kvkeep.devices.base import Move
 from kvkeep.host.memory import Bytes, Pinner
 
-_Stream = deque[Callable[[], object]]
+
+class Timeline:
+    """The streams of one device. Nothing runs until someone waits, and then one step at a time, drawn at random."""
+
+    def __init__(self, seed: int = 0) -> None:
+        self._random = random.Random(seed)
+        self._lock = threading.RLock()
+        self._queues: dict[SimulatedStream, deque[tuple[Callable[[], object], threading.Event | None]]] = {}
+
+    def add(self, stream: "SimulatedStream", work: Callable[[], object], after: threading.Event | None = None) -> None:
+        with self._lock:
+            self._queues.setdefault(stream, deque()).append((work, after))
+
+    def run_until(self, done: Callable[[], bool]) -> None:
+        while not done():
+            with self._lock:
+                heads = ((stream, queue[0][1]) for stream, queue in self._queues.items())
+                if ready := [stream for stream, after in heads if after is None or after.is_set()]:
+                    self._step(self._random.choice(ready))
+
+    def _step(self, stream: "SimulatedStream") -> None:
+        work, _ = self._queues[stream].popleft()
+        if not self._queues[stream]:
+            del self._queues[stream]
+        work()
+
+
+class SimulatedStream:
+    def __init__(self, timeline: Timeline) -> None:
+        self._timeline = timeline
+
+    def issue(self, work: Callable[[], object]) -> None:
+        self._timeline.add(self, work)
+
+    def mark(self) -> threading.Event:
+        reached = threading.Event()
+        self.issue(reached.set)
+        return reached
+
+    def wait_for(self, mark: threading.Event) -> None:
+        self._timeline.add(self, lambda: None, mark)
+
+    def block_until(self, mark: threading.Event) -> None:
+        self._timeline.run_until(mark.is_set)
 
 
 class SimulatedDevice:
-    """`pages[group][number]` holds a page's bytes. An engine touches them only in work that it gives to `launch`.
-
-    Nothing runs until someone waits, and then one step at a time, from streams drawn at random.
-    """
+    """`pages[group][number]` holds a page's bytes. An engine touches them only in work that it gives to `launch`."""
 
     def __init__(self, layout: Layout, page_count: int, seed: int = 0, pinner: Pinner | None = None) -> None:
         self.layout = layout
         self.pinner = pinner
         self.pages = [np.zeros((page_count, group.page_bytes), np.uint8) for group in layout.groups]
-        self._random = random.Random(seed)
-        self._lock = threading.RLock()
-        self._compute: _Stream = deque()
-        self._streams = [self._compute]
+        self._timeline = Timeline(seed)
+        self._compute = SimulatedStream(self._timeline)
 
     def page_count(self, group: int) -> int:
         return len(self.pages[group])
 
     def launch(self, work: Callable[[], object]) -> None:
         """Queue work on the compute stream."""
-        with self._lock:
-            self._compute.append(work)
+        self._compute.issue(work)
 
     def fence(self) -> "SimulatedFence":
-        reached = threading.Event()
-        self.launch(reached.set)
-        return SimulatedFence(self, reached)
+        return SimulatedFence(self, self._compute.mark())
 
     def run_until(self, done: Callable[[], bool]) -> None:
-        while not done():
-            with self._lock:
-                if busy := [stream for stream in self._streams if stream]:
-                    self._random.choice(busy).popleft()()
+        self._timeline.run_until(done)
 
     def to_host(self, moves: Sequence[Move]) -> None:
-        self._run_side_stream(deque(partial(np.copyto, host, page) for host, page in self._fragments(moves)))
+        self._run_side_stream([partial(np.copyto, host, page) for host, page in self._fragments(moves)])
 
     def to_device(self, moves: Sequence[Move]) -> None:
-        self._run_side_stream(deque(partial(np.copyto, page, host) for host, page in self._fragments(moves)))
+        self._run_side_stream([partial(np.copyto, page, host) for host, page in self._fragments(moves)])
 
-    def _run_side_stream(self, stream: _Stream) -> None:
-        with self._lock:
-            self._streams.append(stream)
-        self.run_until(lambda: not stream)
-        with self._lock:  # Also waits for the last step, which another thread may be running.
-            self._streams = [other for other in self._streams if other is not stream]
+    def _run_side_stream(self, steps: Sequence[Callable[[], object]]) -> None:
+        stream = SimulatedStream(self._timeline)
+        for step in steps:
+            stream.issue(step)
+        stream.block_until(stream.mark())
 
     def _fragments(self, moves: Sequence[Move]) -> Iterator[tuple[Bytes, Bytes]]:
         for chunk, (index, slots, numbers) in moves:

@@ -14,6 +14,7 @@ from kvkeep.devices.banks import segment_bytes, stack
 from kvkeep.devices.base import Move
 from kvkeep.devices.cpu import CpuCopier
 from kvkeep.devices.cuda import CudaPinner
+from kvkeep.devices.streams import record
 from kvkeep.errors import UnsupportedError
 
 _POLL_SECONDS = 0.0002
@@ -93,9 +94,7 @@ def check_device(device: torch.device) -> None:
 
 
 def _record(device: torch.device) -> torch.Event:
-    event = torch.Event(device)
-    event.record(torch.accelerator.current_stream(device))
-    return event
+    return record(torch.accelerator.current_stream(device))
 
 
 def _copier(device: torch.device) -> type[CpuCopier | StagedCopier]:
