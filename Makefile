@@ -4,16 +4,16 @@ READY := .venv/.ready
 VLLM := .venv-vllm/bin
 VLLM_READY := .venv-vllm/.ready
 
-.PHONY: demo test check lint bench
+.PHONY: demo test check lint servers bench
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
 
-test: lint $(VLLM_READY)
+test: lint servers $(VLLM_READY)
 	$(BIN)/pytest
 	$(VLLM)/pytest tests/vllm_front
 
-check: lint
+check: lint servers
 	$(BIN)/pytest -m "not slow" -n 2
 
 lint: $(READY)
@@ -22,7 +22,10 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(READY) $(VLLM_READY)
+servers: $(READY)
+	$(BIN)/python -m tests.support.install_servers
+
+bench: servers $(VLLM_READY)
 	$(BIN)/python benchmarks/first_token.py
 	$(BIN)/python benchmarks/no_reuse.py
 	$(BIN)/python benchmarks/peak_memory.py

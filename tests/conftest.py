@@ -22,6 +22,7 @@ def _own_environment(monkeypatch, tmp_path):
     monkeypatch.setenv("HF_HOME", os.environ.get("HF_HOME", shared))
     monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
 
 
 @pytest.fixture

@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import platformdirs
-from pydantic import BeforeValidator, Field, ValidationError, field_validator
-from pydantic_settings import BaseSettings, SettingsConfigDict
+from pydantic import BeforeValidator, Field, PlainValidator, ValidationError, field_validator
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from kvkeep.errors import SettingsError
 from kvkeep.eviction import DEFAULT_POLICY, POLICIES
 from kvkeep.host.limits import available_memory
+from kvkeep.host.pool_url import PoolUrl, parse_pool_url, without_passwords
 from kvkeep.host.sizes import parse_size
 
 MIN_DISK_SIZE = 1 << 20
@@ -41,6 +42,8 @@ def _count(value: object) -> object:
 def _path(value: object, kind: str) -> Path:
     if not isinstance(value, str | os.PathLike) or not os.fspath(value).strip() or "\0" in os.fspath(value):
         raise ValueError(f"{value!r} is not a {kind}")
+    if "://" in os.fspath(value):
+        raise ValueError(f"it is a URL, not a {kind}; a pool's URL belongs in the pool setting")
     return Path(os.path.abspath(os.path.expanduser(value)))
 
 
@@ -52,10 +55,18 @@ def _folder(value: object) -> Path | Literal["off"]:
     return "off" if value is False or _is_word(value, "off") else _path(value, "folder")
 
 
+def _pool(value: object) -> PoolUrl | None:
+    if isinstance(value, PoolUrl):
+        return value
+    return None if value is False or _is_word(value, "off") else parse_pool_url(value)
+
+
 class Settings(BaseSettings):
     """Build it with `load_settings`. None stands for `auto`, and for the default folder."""
 
-    model_config = SettingsConfigDict(env_prefix=_PREFIX, env_ignore_empty=True, validate_default=False, frozen=True)
+    model_config = SettingsConfigDict(
+        env_prefix=_PREFIX, env_ignore_empty=True, validate_default=False, frozen=True, hide_input_in_errors=True
+    )
 
     ram: Annotated[int | None, BeforeValidator(_size)] = Field(
         None,
@@ -71,6 +82,11 @@ class Settings(BaseSettings):
         None,
         description="Cap on that folder. auto: the cap it has, else a tenth of the free space.",
         examples=["20GiB"],
+    )
+    pool: Annotated[PoolUrl | None, PlainValidator(_pool), NoDecode] = Field(
+        None,
+        description="URL of a Valkey, Redis or Mooncake store that machines share. Default: off.",
+        examples=["valkey://host:6379"],
     )
     policy: str = Field(
         DEFAULT_POLICY, description=f"Eviction: {', '.join(POLICIES)}. Default: {DEFAULT_POLICY}.", examples=["lru"]
@@ -122,7 +138,7 @@ def load_settings(**explicit: Any) -> Settings:
         cause = problem.get("ctx", {}).get("error") or f"{problem['input']!r} is not valid: {problem['msg'].lower()}"
         source = name if name in given else f"{name} (from {_PREFIX}{name.upper()})"
         example = (Settings.model_fields[name].examples or [])[0]
-        raise SettingsError(f"{source}: {cause}. Example: {example}") from None
+        raise SettingsError(f"{source}: {without_passwords(str(cause))}. Example: {example}") from None
 
 
 def _refuse_unknown(names: list[str], known: list[str]) -> None:

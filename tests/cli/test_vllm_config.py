@@ -22,6 +22,7 @@ def test_it_prints_the_whole_configuration_with_no_disk_by_default():
             "ram": "auto",
             "disk": "off",
             "disk_size": "auto",
+            "pool": "off",
             "policy": DEFAULT_POLICY,
             "chunk_tokens": "auto",
             "timeout": 2,

@@ -68,10 +68,12 @@ def test_damage_between_lookup_and_load_fails_once_and_heals(disk, store, engine
 def test_a_pointer_to_the_wrong_pages_is_a_miss(store, engine, monkeypatch):
     engine.save(store, TOKENS)
     ours, other = engine.keys(TOKENS).chain, sequence(65, 1)
-    alias, find = dict(zip(engine.keys(other).chain, ours, strict=True)), tier.DiskTier.find
-    monkeypatch.setattr(
-        tier.DiskTier, "find", lambda self, part, keys: {key: find(self, part, ours)[alias[key]] for key in keys}
-    )
+    alias, locate = dict(zip(engine.keys(other).chain, ours, strict=True)), tier.DiskTier.locate
+
+    def misled(self, runs):
+        return locate(self, [run._replace(keys=[alias[key] for key in run.keys]) for run in runs])
+
+    monkeypatch.setattr(tier.DiskTier, "locate", misled)
     assert not engine.load(store, other, 64).present[0].any()
 
 
@@ -169,6 +171,6 @@ def test_a_stalled_read_is_one_miss_then_a_rest_then_hits_again(disk, engine, mo
 def test_a_stalled_lookup_still_finds_what_ram_has(disk, engine, monkeypatch):
     with Store(disk=disk, timeout=0.4) as store:
         engine.save(store, TOKENS[:32])
-        with Stall(monkeypatch, tier.DiskTier, "find"):
+        with Stall(monkeypatch, tier.DiskTier, "locate"):
             assert engine.fetch(store, TOKENS) == 32
             assert store.stats().faults == {"timeout": 1}

@@ -19,5 +19,15 @@ def pip(*arguments):
 pip("install", "--no-deps", VLLM)
 invalidate_caches()
 required = [line for line in metadata.requires("vllm") if "extra ==" not in line and not NEEDS_CUDA.match(line)]
-pip("install", "--no-warn-conflicts", TORCH, *required, "pytest", "pytest-timeout", "hypothesis", "--editable", ".")
+pip(
+    "install",
+    "--no-warn-conflicts",
+    TORCH,
+    *required,
+    "pytest",
+    "pytest-timeout",
+    "hypothesis",
+    "--editable",
+    ".[valkey]",
+)
 pip("uninstall", "--yes", "triton")  # vLLM would take its presence for working kernels.

@@ -117,7 +117,7 @@ def test_damage_on_one_rank_is_one_recompute_and_heals(config, disk, groups, run
 
 
 @pytest.mark.parametrize("groups", GROUPS)
-@pytest.mark.parametrize(("owner", "name"), [(tier, "read_into"), (tier.DiskTier, "find")], ids=["read", "lookup"])
+@pytest.mark.parametrize(("owner", "name"), [(tier, "read_into"), (tier.DiskTier, "locate")], ids=["read", "lookup"])
 def test_a_stuck_disk_is_a_recompute(config, disk, monkeypatch, groups, owner, name):
     with Rig(config, groups, disk=disk, ram=0, timeout=0.4) as rig:
         rig.ask(A)

@@ -8,6 +8,7 @@ import typer
 from kvkeep.cli.commands import bench, generate, operate, plan, vllm
 from kvkeep.cli.console import MistakeError, log_to_stderr
 from kvkeep.errors import SettingsError
+from kvkeep.host.pool_url import without_passwords
 
 app = typer.Typer(add_completion=False, no_args_is_help=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for commands in (generate, vllm, plan, bench, operate):
@@ -28,5 +29,5 @@ def main() -> None:
         message = str(error)
     except typer.TyperException as error:
         message = f"{error.format_message()} See kvkeep --help."
-    print("kvkeep:", " ".join(message.split()), file=sys.stderr)
+    print("kvkeep:", " ".join(without_passwords(message).split()), file=sys.stderr)
     sys.exit(2)

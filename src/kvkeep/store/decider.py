@@ -258,6 +258,7 @@ class Decider:
     def _found(self, state: _Looking, results: list[Found]) -> None:
         for at, (group, run) in enumerate(state.holes):
             state.present[group][run.start : run.stop] |= np.logical_and.reduce([r.present[at] for r in results])
+        state.ticket.pool_share = results[0].pages["pool"] / max(results[0].pages.total(), 1)
         self._answer(state)
 
     def _loaded(self, state: _Loading, results: list[Loaded]) -> None:

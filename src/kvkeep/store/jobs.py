@@ -7,6 +7,7 @@ Every rank gets every job, and answers each with all of its results, whatever ha
     SaveJob     Filled and Released, then Ended
 """
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple, NewType
 
@@ -93,6 +94,8 @@ class Found:
 
     job: JobId
     present: tuple[Present, ...]
+    pages: Counter[str]
+    """How many of them each tier is the nearest to have."""
     stats: Stats
 
 

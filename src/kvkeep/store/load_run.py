@@ -3,13 +3,12 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from kvkeep.core.index import cover
 from kvkeep.core.placement import place
 from kvkeep.devices.base import Fence, Move
 from kvkeep.store.jobs import Loaded, LoadJob, RamRead, Result, TierRead
 from kvkeep.store.rank import Rank, WatchedTier
 from kvkeep.store.runs import CopyRun, batches
-from kvkeep.tiers.base import Ref
+from kvkeep.tiers.base import Pages, Ref
 from kvkeep.tiers.record import MissingRecordError
 
 
@@ -17,17 +16,17 @@ class LoadRun(CopyRun):
     def __init__(self, rank: Rank, job: LoadJob, fence: Fence, report: Callable[[Result], None]) -> None:
         super().__init__(rank, job.seconds, fence, report)
         self._job = job
+        self._wanted = list(job.from_tiers)
         self._runs: list[tuple[int, range]] = []
 
     def start(self) -> None:
-        if self._job.from_tiers and self._rank.tiers:
-            self._spawn(self._rank.readers, self._pages, self._locate)
+        self._try_tiers(self._pages, self._locate, lambda: not self._wanted)
         for batch in batches(self._job.from_ram, self._chunk_size):
             self._spawn(self._rank.loaders, self._pages, partial(self._from_ram, batch))
         self._pages.finish()
 
     def stop(self, reason: str) -> None:
-        self._fault(reason)
+        self._give_up(reason)
         self._pages.shut()
 
     def _from_ram(self, reads: Sequence[RamRead]) -> None:
@@ -40,34 +39,29 @@ class LoadRun(CopyRun):
     def _chunk_size(self, read: RamRead) -> int:
         return self._size(read.placement.group, read.extent.pages)
 
-    def _locate(self) -> None:
-        """Start a read for each record, from the first tier that has its pages."""
-        wanted = list(self._job.from_tiers)
-        for watched in self._rank.tiers:
-            if watched.reads.available():
-                with self._surviving():
-                    self._locate_in(watched, wanted)
-        if wanted:
-            self._fault("missing")
-
-    def _locate_in(self, watched: WatchedTier, wanted: list[TierRead]) -> None:
-        for read in [*wanted]:
-            with watched.reads.watch():
-                found = watched.tier.find(self._rank.part(read.span.group), read.keys)
-            del wanted[0]
-            located = {page: found.get(key) for page, key in zip(read.span.run, read.keys, strict=True)}
-            for run, ref, first in cover(read.span.run, located.get):
+    def _locate(self, watched: WatchedTier) -> None:
+        """Start a read for each record that has wanted pages. The others are left for the next tier."""
+        with self._reading(watched) as tier:
+            covers = tier.locate([Pages(self._rank.part(read.span.group), read.keys) for read in self._wanted])
+        missing = []
+        for read, pieces in zip(self._wanted, covers, strict=True):
+            start = read.span.first
+            for run, ref, first in pieces:
+                part = read.within(range(start + run.start, start + run.stop))
                 if ref is None:
-                    wanted.append(read.within(run))
+                    missing.append(part)
                 else:
-                    work = partial(self._from_tier, watched, ref, first, read.within(run))
-                    self._spawn(self._rank.readers, self._pages, work)
+                    work = partial(self._from_tier, watched, ref, start + first, part)
+                    self._spawn(watched.readers, self._pages, work)
+        self._wanted = missing
+        if missing and watched is self._rank.tiers[-1]:
+            self._fault("missing")
 
     def _from_tier(self, watched: WatchedTier, ref: Ref, first: int, read: TierRead) -> None:
         group = read.span.group
-        with self._rank.read_staging.borrow(ref.size, self._pinner, self.deadline) as buffer:
-            with watched.reads.watch(ref.size):
-                header, chunk = watched.tier.read(ref, buffer)
+        with watched.read_staging.borrow(ref.size, self._pinner, self.deadline) as buffer:
+            with self._reading(watched, ref.size) as tier:
+                header, chunk = tier.read(ref, buffer)
             placement = place(range(first, first + len(header.keys)), read.span)
             # The pointer that led here is only a hint. The verified header decides.
             if (
@@ -85,20 +79,21 @@ class LoadRun(CopyRun):
         self._count("loaded_bytes", tier, self._size(group, len(run)))
 
     def _pages_released(self) -> None:
-        if tiers := [watched for watched in self._rank.tiers if watched.writes.available()]:
-            self._rank.lane.enter(partial(self._refresh, tiers))
+        for watched in self._rank.tiers:
+            if watched.writes.available():
+                watched.lane.enter(partial(self._refresh, watched))
         wanted = sum(len(read.run) for read in self._job.from_ram) + sum(
             len(read.keys) for read in self._job.from_tiers
         )
         complete = sum(len(run) for _, run in self._runs) == wanted
         self._report(Loaded(self._job.id, _joined(self._runs), complete, self._counted()))
 
-    def _refresh(self, tiers: Sequence[WatchedTier]) -> None:
+    def _refresh(self, watched: WatchedTier) -> None:
         """A hit in any tier is a use in all of them."""
-        for watched in tiers:
-            with self._surviving(), watched.writes.watch():
-                watched.tier.refresh([self._header(chunk) for chunk in self._job.used])
-        self._rank.lane.leave()
+        with self._surviving(), watched.writes.watch():
+            headers = [self._header(chunk) for chunk in self._job.used]
+            watched.tier.refresh([header for header in headers if self._rank.looks_after(watched, header)])
+        watched.lane.leave()
 
 
 def _joined(runs: Sequence[tuple[int, range]]) -> tuple[tuple[int, range], ...]:

@@ -10,7 +10,7 @@ from kvkeep.devices.base import Fence
 from kvkeep.store.jobs import Ended, Found, JobId, Loaded, LoadJob, LookupJob, Result, SaveJob
 from kvkeep.store.load_run import LoadRun
 from kvkeep.store.lookup_run import LookupRun
-from kvkeep.store.rank import Rank
+from kvkeep.store.rank import Rank, Replica
 from kvkeep.store.runs import Run
 from kvkeep.store.save_run import SaveRun
 from kvkeep.store.workers import Alarms
@@ -34,8 +34,9 @@ class Mover:
         timeout: float,
         report: Callable[[Result], None],
         shards: Mapping[int, str] | None = None,
+        replica: Replica | None = None,
     ) -> None:
-        self._rank = Rank(ram, tiers, timeout, shards or {})
+        self._rank = Rank(ram, tiers, timeout, shards or {}, replica or Replica())
         self._report = report
         self._alarms = Alarms()
         self._runs: dict[JobId, Run] = {}

@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from kvkeep.errors import SettingsError
 from kvkeep.host.memory import HostMemory, Pinning
@@ -11,19 +12,35 @@ from kvkeep.store.staging import Staging
 from kvkeep.store.workers import Lane, Workers
 from kvkeep.tiers.base import Tier
 from kvkeep.tiers.health import Health
+from kvkeep.tiers.record import Header
+
+
+class Replica(NamedTuple):
+    """Which one this is, of the ranks that hold the same bytes."""
+
+    number: int = 0
+    among: int = 1
 
 
 class WatchedTier:
-    def __init__(self, tier: Tier, timeout: float) -> None:
+    """Each direction of each tier has its own threads and staging, so one that stalls holds up no other."""
+
+    def __init__(self, tier: Tier, timeout: float, pinning: Pinning) -> None:
         self.tier = tier
         self.reads = Health(f"Reads from the {tier.name} tier", timeout)
         self.writes = Health(f"Writes to the {tier.name} tier", timeout)
+        self.read_staging, self.write_staging = Staging(pinning), Staging(pinning)
+        cores = os.cpu_count() or 1
+        self.readers = Workers(f"{tier.name}-read", min(2 * cores, 8))
+        self.writers = Workers(f"{tier.name}-write", min(cores + 1, 4))
+        self.lane = Lane(self.writers)
+        """Jobs change the tier one after another, so that a prefix is there to be refreshed when its tail comes."""
 
 
 class Rank:
-    """Each kind of work has its own threads and staging, so a stalled write cannot delay a read, nor a read RAM."""
-
-    def __init__(self, ram: int, tiers: Sequence[Tier], timeout: float, shards: Mapping[int, str]) -> None:
+    def __init__(
+        self, ram: int, tiers: Sequence[Tier], timeout: float, shards: Mapping[int, str], replica: Replica
+    ) -> None:
         pinning = Pinning()
         try:
             self.ram = HostMemory(ram, pinning)
@@ -33,30 +50,33 @@ class Rank:
             raise SettingsError(
                 f"ram: the system refuses {format_size(ram)} ({error.strerror}). Example: 8GiB"
             ) from None
-        self.read_staging, self.write_staging = Staging(pinning), Staging(pinning)
-        self.tiers = [WatchedTier(tier, timeout) for tier in tiers]
+        self.tiers = [WatchedTier(tier, timeout, pinning) for tier in tiers]
         self._timeout = timeout
         self._shards = shards
-        cores = os.cpu_count() or 1
-        self.loaders = Workers("load", min(cores, 4))
+        self._replica = replica
+        self.loaders = Workers("load", min(os.cpu_count() or 1, 4))
         self.saver = Workers("save", 1)
-        self.readers = Workers("read", min(2 * cores, 8) if tiers else 0)
-        self.writers = Workers("write", min(cores + 1, 4) if tiers else 0)
-        self.lane = Lane(self.writers)
-        """Jobs change the tiers one after another, so that a prefix is there to be refreshed when its tail comes."""
 
     def part(self, group: int) -> str:
         """What tells this rank's records of a group from others with the same keys."""
         return f"{group}/{self._shards[group]}" if self._shards.get(group) else str(group)
 
+    def looks_after(self, watched: WatchedTier, header: Header) -> bool:
+        """Ranks with the same bytes split a shared tier's chunks by their keys. What each sees there may differ."""
+        number, among = self._replica
+        return among == 1 or not watched.tier.is_shared or int.from_bytes(header.keys[0][:4]) % among == number
+
     def close(self) -> None:
         deadline = time.monotonic() + self._timeout
-        # These come first, because they hand work to the lane.
-        idle = [workers.close(deadline) for workers in (self.loaders, self.saver, self.readers)]
-        self.lane.drain(deadline)
-        idle.append(self.writers.close(deadline))
+        # These come first, because they hand work to the lanes.
+        feeders = self.loaders, self.saver, *(watched.readers for watched in self.tiers)
+        idle = [workers.close(deadline) for workers in feeders]
         for watched in self.tiers:
+            watched.lane.drain(deadline)
+            idle.append(watched.writers.close(deadline))
             watched.tier.close()
         if all(idle):  # A thread that is stuck keeps the memory that it may still touch.
-            for memory in (self.ram, self.read_staging, self.write_staging):
-                memory.close()
+            self.ram.close()
+            for watched in self.tiers:
+                watched.read_staging.close()
+                watched.write_staging.close()

@@ -5,14 +5,17 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import TypeVar
 
 from kvkeep.devices.base import Device, Fence
 from kvkeep.store.gate import Gate, ShutError
 from kvkeep.store.jobs import Chunk, Result
-from kvkeep.store.rank import Rank
+from kvkeep.store.rank import Rank, WatchedTier
 from kvkeep.store.stats import Stats
 from kvkeep.store.workers import Workers
+from kvkeep.tiers.base import Tier
+from kvkeep.tiers.health import RestingError
 from kvkeep.tiers.record import Header, RecordError
 
 log = logging.getLogger("kvkeep")
@@ -32,6 +35,7 @@ class Run:
         self._report = report
         self._lock = threading.Lock()
         self._stats = Stats()
+        self._waiting_for: list[WatchedTier] = []
 
     def start(self) -> None:
         raise NotImplementedError
@@ -63,6 +67,38 @@ class Run:
         gate.expect()
         workers.submit(task)
 
+    def _try_tiers(self, gate: Gate, ask: Callable[[WatchedTier], object], is_over: Callable[[], bool]) -> None:
+        """Ask one tier after another, the nearest first and each on its own threads, until nothing is left to ask."""
+        tiers = iter(self._rank.tiers)
+
+        def turn(watched: WatchedTier) -> None:
+            with self._surviving():
+                ask(watched)
+            proceed()
+
+        def proceed() -> None:
+            while not is_over() and (watched := next(tiers, None)) is not None:
+                if watched.reads.available():
+                    return self._spawn(watched.readers, gate, partial(turn, watched))
+                self._fault("rested")
+
+        proceed()
+
+    @contextlib.contextmanager
+    def _reading(self, watched: WatchedTier, size: int = 0) -> Iterator[Tier]:
+        self._waiting_for.append(watched)
+        try:
+            with watched.reads.watch(size):
+                yield watched.tier
+        finally:
+            self._waiting_for.remove(watched)
+
+    def _give_up(self, reason: str) -> None:
+        """A tier that has cost this request its deadline is rested, so that the next ones do not pay too."""
+        self._fault(reason)
+        for watched in {*self._waiting_for} if reason == "timeout" else ():
+            watched.reads.blame()
+
     @contextlib.contextmanager
     def _surviving(self) -> Iterator[None]:
         """A fault ends this piece of work, and is counted. Tiers and their health do the logging."""
@@ -72,6 +108,8 @@ class Run:
             pass
         except RecordError as error:
             self._fault(error.kind)
+        except RestingError:
+            self._fault("rested")
         except OSError:
             self._fault("io_error")
         except Exception:

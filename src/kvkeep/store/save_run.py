@@ -1,10 +1,10 @@
-"""Keep one rank's pages: first in RAM, then in each lower tier that lacks them.
+"""Keep one rank's pages: first in RAM, then in each lower tier that lacks them, at that tier's own pace.
 
 device --> RAM extent --> tier        where RAM has room; the device pages are free after the first hop
 device --> staging ----> tier         where it has none
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -17,9 +17,6 @@ from kvkeep.store.jobs import Ended, Filled, Keep, Released, Result, SaveJob
 from kvkeep.store.rank import Rank, WatchedTier
 from kvkeep.store.runs import CopyRun, batches
 from kvkeep.tiers.record import Header
-
-_Wants = Sequence[tuple[WatchedTier, float]]
-"""The tiers that lack a chunk, each with the score to write it with."""
 
 
 class _Fill(NamedTuple):
@@ -39,6 +36,7 @@ class SaveRun(CopyRun):
         self._extents = Gate(self._ending.finish)
         for _ in (Filled, Released):  # `Ended` is the last result.
             self._ending.expect()
+        self._writing = Gate(self._written)
         self._failed: set[WatchedTier] = set()
 
     def start(self) -> None:
@@ -68,71 +66,70 @@ class SaveRun(CopyRun):
 
     def _filled(self) -> None:
         self._report(Filled(self._job.id, self._complete))
-        tiers = self._usable(self._rank.tiers) if self._complete else []
-        staged = tiers and any(keep.placement and not keep.extent for keep in self._job.keeps)
-        if tiers:
-            self._rank.lane.enter(partial(self._write_all, tiers))
-        if not staged:
+        if not any(keep.placement and not keep.extent for keep in self._job.keeps):
             self._pages.shut()
-        if not tiers:
-            self._extents.shut()
+        for watched in self._rank.tiers:
+            if self._complete and self._is_usable(watched):
+                self._writing.expect()
+                watched.lane.enter(partial(self._write_all, watched))
+        self._writing.finish()
         self._ending.finish()
 
-    def _usable(self, tiers: Sequence[WatchedTier]) -> list[WatchedTier]:
-        usable = [watched for watched in tiers if watched.writes.available()]
-        if len(usable) < len(tiers):
+    def _is_usable(self, watched: WatchedTier) -> bool:
+        if not (usable := watched.writes.available()):
             self._dropped = "rested"
         return usable
 
-    def _write_all(self, tiers: Sequence[WatchedTier]) -> None:
-        writing = Gate(self._written)
-        headers = [self._header(keep.chunk, self._job.model) for keep in self._job.keeps]
-        wants: list[list[tuple[WatchedTier, float]]] = [[] for _ in headers]
-        for watched in [] if self._extents.is_shut else self._usable(tiers):
-            with self._surviving(), watched.writes.watch():
-                for want, score in zip(wants, watched.tier.refresh(headers), strict=True):
-                    if score is not None:
-                        want.append((watched, score))
-        for keep, header, want in zip(self._job.keeps, headers, wants, strict=True):
-            if want and (keep.extent or keep.placement):
-                self._spawn(self._rank.writers, writing, partial(self._write, keep, header, want))
+    def _write_all(self, watched: WatchedTier) -> None:
+        def leave() -> None:
+            self._writing.finish()
+            watched.lane.leave()
+
+        writing = Gate(leave)
+        with self._surviving():
+            if not self._extents.is_shut and self._is_usable(watched):
+                ours = [(keep, self._header(keep.chunk, self._job.model)) for keep in self._job.keeps]
+                ours = [(keep, header) for keep, header in ours if self._rank.looks_after(watched, header)]
+                with watched.writes.watch():
+                    scores = watched.tier.refresh([header for _, header in ours])
+                for (keep, header), score in zip(ours, scores, strict=True):
+                    if score is not None and (keep.extent or keep.placement):
+                        self._spawn(watched.writers, writing, partial(self._write, watched, keep, header, score))
         writing.finish()
 
-    def _write(self, keep: Keep, header: Header, want: _Wants) -> None:
-        if all(watched in self._failed for watched, _ in want):
+    def _write(self, watched: WatchedTier, keep: Keep, header: Header, score: float) -> None:
+        if watched in self._failed:
             return
         if keep.extent is not None:
             with self._extents.passage():
-                self._write_payload(header, self._in_ram(keep.extent.offset, header.size), want)
+                self._write_payload(watched, header, self._in_ram(keep.extent.offset, header.size), score)
         elif keep.placement is not None:
-            with self._rank.write_staging.borrow(header.size, self._pinner, self.deadline) as payload:
+            with watched.write_staging.borrow(header.size, self._pinner, self.deadline) as payload:
                 with self._device() as device:
                     device.to_host([Move(_pad(payload, header.size), keep.placement)])
-                self._write_payload(header, payload, want)
+                self._write_payload(watched, header, payload, score)
 
-    def _write_payload(self, header: Header, payload: Bytes, want: _Wants) -> None:
-        for watched, score in want:
-            kept = False
-            with self._surviving():
-                with watched.writes.watch(header.size):
-                    kept, evicted = watched.tier.write(header, payload, score)
-                self._count("evictions", watched.tier.name, evicted)
-                self._count("saved_bytes", watched.tier.name, header.size * kept)
-            if not kept:  # What follows is worth less, or useless without this chunk.
-                self._failed.add(watched)
-                self._dropped = self._dropped or "no_room"
+    def _write_payload(self, watched: WatchedTier, header: Header, payload: Bytes, score: float) -> None:
+        kept = False
+        with self._surviving():
+            with watched.writes.watch(header.size):
+                kept, evicted = watched.tier.write(header, payload, score)
+            self._count("evictions", watched.tier.name, evicted)
+            self._count("saved_bytes", watched.tier.name, header.size * kept)
+        if not kept:  # What follows is worth less, or useless without this chunk.
+            self._failed.add(watched)
+            self._dropped = self._dropped or "no_room"
 
     def _in_ram(self, offset: int, size: int) -> Bytes:
         return self._rank.ram.view(offset, aligned(size), self._pinner)
 
     def _fault(self, kind: str) -> None:
         super()._fault(kind)
-        self._dropped = self._dropped or "fault"
+        self._dropped = self._dropped or ("rested" if kind == "rested" else "fault")
 
     def _written(self) -> None:
         self._pages.shut()
         self._extents.shut()
-        self._rank.lane.leave()
 
     def _pages_released(self) -> None:
         self._report(Released(self._job.id))

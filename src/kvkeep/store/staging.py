@@ -7,12 +7,17 @@ from collections.abc import Iterator
 
 from kvkeep.core.extents import Extents, aligned
 from kvkeep.host.memory import Bytes, HostMemory, Pinner, Pinning, allocate
+from kvkeep.tiers.base import StrayTransferError
 
 _SIZE = 64 << 20
+
+_abandoned: list[Bytes] = []
+"""Memory that a transfer may still write to stays mapped, and is never used again."""
 
 
 class Staging:
     def __init__(self, pinning: Pinning) -> None:
+        self._pinning = pinning
         self._memory = HostMemory(_SIZE, pinning)
         self._extents = Extents(_SIZE)
         self._freed = threading.Condition()
@@ -26,11 +31,19 @@ class Staging:
             while (offset := self._extents.take(share)) is None:
                 if not self._freed.wait(deadline - time.monotonic()):
                     raise TimeoutError("no staging memory became free")
+            memory, extents = self._memory, self._extents
         try:
-            yield self._memory.view(offset, size, pinner) if size == share else allocate(size)
+            buffer = memory.view(offset, size, pinner) if size == share else allocate(size)
+            yield buffer
+        except StrayTransferError:
+            _abandoned.append(buffer)
+            with self._freed:
+                if memory is self._memory and size == share:
+                    self._memory, self._extents = HostMemory(_SIZE, self._pinning), Extents(_SIZE)
+            raise
         finally:
             with self._freed:
-                self._extents.give_back(offset, share)
+                extents.give_back(offset, share)
                 self._freed.notify_all()
 
     def close(self) -> None:

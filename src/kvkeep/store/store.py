@@ -26,13 +26,13 @@ from kvkeep.store.mover import Mover
 from kvkeep.store.notes import Notes
 from kvkeep.store.stats import Stats
 from kvkeep.store.tickets import Load, Save, Ticket
-from kvkeep.tiers.disk.opening import open_disk
+from kvkeep.tiers.opening import open_tiers
 
 T = TypeVar("T")
 
 
 class Store:
-    """Keeps KV in RAM and on disk for an engine that owns its pages. Keywords are the settings.
+    """Keeps KV in RAM, on disk and in a pool for an engine that owns its pages. Keywords are the settings.
 
     Any thread may call it. One store serves any number of models, since keys and fences carry their layout.
     """
@@ -40,18 +40,18 @@ class Store:
     def __init__(self, **settings: Any) -> None:
         self.settings = chosen = load_settings(**settings)
         ram = chosen.host_ram() // local_processes()
-        disk = open_disk(chosen)
-        self.room = ram if disk is None else math.inf
+        tiers, disk = open_tiers(chosen)
+        self.room = math.inf if tiers else ram
         """Bytes that the tiers can hold, as far as that is known without asking them."""
         self._changed = threading.Condition()
         self._decider = Decider(
             ram=ram,
             policy=POLICIES[chosen.policy](),
-            lower_tiers=disk is not None,
+            lower_tiers=bool(tiers),
             timeout=chosen.timeout,
             chunk_tokens=chosen.chunk_tokens,
         )
-        self._mover = Mover(ram=ram, tiers=[disk] if disk else [], timeout=chosen.timeout, report=self._receive)
+        self._mover = Mover(ram=ram, tiers=tiers, timeout=chosen.timeout, report=self._receive)
         self.notes = Notes(disk, chosen.timeout)
         self._given_up: set[Save] = set()
         self._pid = os.getpid()

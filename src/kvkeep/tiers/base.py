@@ -3,10 +3,22 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
+from kvkeep.core.index import Piece
 from kvkeep.core.keys import Key
 from kvkeep.eviction.use import Use
 from kvkeep.host.memory import Bytes
 from kvkeep.tiers.record import Header
+
+
+class StrayTransferError(OSError):
+    """A read has failed, and may still write to its buffer."""
+
+
+class Pages(NamedTuple):
+    """Consecutive pages of one part of a sequence."""
+
+    part: str
+    keys: Sequence[Key]
 
 
 class Ref(NamedTuple):
@@ -27,12 +39,14 @@ class Tier(Protocol):
     """Keeps and returns records. Worker threads call it at the same time; a fault of the tier is an OSError."""
 
     name: str
+    is_shared: bool
+    """Whether all ranks reach the same one, wherever they run."""
 
-    def find(self, part: str, keys: Sequence[Key]) -> dict[Key, tuple[Ref, int]]:
-        """For each page that seems to be here: the record that holds the most pages before it, and its slot there."""
+    def locate(self, runs: Sequence[Pages]) -> list[list[Piece[Ref]]]:
+        """For each run, the records that seem to hold its pages, and the holes. Pages count from the run's start."""
 
     def read(self, ref: Ref, buffer: Bytes) -> tuple[Header, Bytes]:
-        """Read a record into aligned memory and verify it. After a RecordError, `find` no longer offers it."""
+        """Read a record into aligned memory and verify it. After a RecordError, `locate` no longer offers it."""
 
     def refresh(self, chunks: Sequence[Header], use: Use | None = None) -> list[Any]:
         """Note a request's use of these chunks, the most valuable first.

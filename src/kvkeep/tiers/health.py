@@ -13,6 +13,12 @@ log = logging.getLogger("kvkeep")
 
 _FAILURES_BEFORE_REST = 3
 _FIRST_REST, _LONGEST_REST = 0.5, 8.0
+_RELAPSE_SECONDS = 30.0
+"""A tier that fails again this soon is not logged again, and gets twice as long a rest."""
+
+
+class RestingError(OSError):
+    """The tier knows that it is down, has said so, and will find out by itself when it is back."""
 
 
 class Health:
@@ -25,7 +31,8 @@ class Health:
         self._due: list[float] = []
         self._failures: int | None = None
         """Since a record last got through; None while all is well."""
-        self._rest, self._rest_until = _FIRST_REST, 0.0
+        self._rest = _FIRST_REST
+        self._rest_until = self._failed_at = float("-inf")
 
     def available(self) -> bool:
         """False during a rest, and while an operation is overdue. The first use after that is the probe."""
@@ -41,6 +48,8 @@ class Health:
             self._due.append(due)
         try:
             yield
+        except RestingError:
+            raise
         except OSError as error:
             # A full tier answers at once and may have room at any moment, so a rest would gain nothing.
             self._fail(str(error), 0 if error.errno in (errno.ENOSPC, errno.EDQUOT) else 1)
@@ -50,16 +59,23 @@ class Health:
                 self._fail(f"one took {took:.1f} s", _FAILURES_BEFORE_REST)
             elif size:  # An index that answers says little about the records.
                 with self._lock:
-                    self._failures, self._rest = None, _FIRST_REST
+                    if self._rest_until < start:
+                        self._failures = None
         finally:
             with self._lock:
                 self._due.remove(due)
 
+    def blame(self) -> None:
+        """A job has missed its deadline while it waited for the tier, though each operation may have been in time."""
+        self._fail("a request missed its deadline", _FAILURES_BEFORE_REST)
+
     def _fail(self, cause: str, weight: int) -> None:
         with self._lock:
-            if self._failures is None:
+            now = time.monotonic()
+            calm = now - _RELAPSE_SECONDS - self._timeout
+            if self._failures is None and self._failed_at < calm:
                 log.warning("%s are failing (%s). Requests go on without them until they work.", self._what, cause)
-            self._failures = (self._failures or 0) + weight
-            if weight and self._failures >= _FAILURES_BEFORE_REST and time.monotonic() >= self._rest_until:
-                self._rest_until = time.monotonic() + self._rest
-                self._rest = min(self._rest * 2, _LONGEST_REST)
+            self._failures, self._failed_at = (self._failures or 0) + weight, now
+            if weight and self._failures >= _FAILURES_BEFORE_REST and now >= self._rest_until:
+                self._rest = min(self._rest * 2, _LONGEST_REST) if self._rest_until > calm else _FIRST_REST
+                self._rest_until = now + self._rest

@@ -17,7 +17,7 @@ class Handshake(base.KVConnectorHandshakeMetadata):
     page_bytes: tuple[int, ...]
     ram: int
     """Its share if its replica were alone on the host. It commits only as much as the scheduler uses."""
-    has_disk: bool
+    has_tiers: bool
 
 
 class AdapterUse(NamedTuple):

@@ -56,7 +56,7 @@ class SchedulerSide:
         self._decider = Decider(
             ram=ram,
             policy=POLICIES[settings.policy](),
-            lower_tiers=all(shake.has_disk for shake in shakes),
+            lower_tiers=all(shake.has_tiers for shake in shakes),
             timeout=settings.timeout,
             chunk_tokens=self._chunk_tokens,
             ranks=len(shakes),

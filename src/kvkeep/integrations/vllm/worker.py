@@ -22,7 +22,8 @@ from kvkeep.settings import Settings
 from kvkeep.store.jobs import JobId, Loaded, Result
 from kvkeep.store.mover import Mover
 from kvkeep.store.notes import Notes
-from kvkeep.tiers.disk.opening import open_disk
+from kvkeep.store.rank import Replica
+from kvkeep.tiers.opening import open_tiers
 
 _IDLE_SECONDS = 0.005
 """The longest that an empty step waits for a result, and so the longest that it delays a new request."""
@@ -40,17 +41,19 @@ class WorkerSide:
         parallel = config.parallel_config
         self._ram = settings.host_ram() // parallel.local_world_size
         stage, rank = divmod(parallel.rank % parallel.world_size, parallel.tensor_parallel_size)
-        shard = f"stage {stage} shard {rank // cache_config.kv_tp_replicas}"
-        self._disk = open_disk(settings)
+        shard, replica = divmod(rank, cache_config.kv_tp_replicas)
+        tiers, disk = open_tiers(settings)
+        self._has_tiers = bool(tiers)
         self._results: queue.SimpleQueue[Result] = queue.SimpleQueue()
         self._mover = Mover(
             ram=self._ram,
-            tiers=[self._disk] if self._disk else [],
+            tiers=tiers,
             timeout=settings.timeout,
             report=self._results.put,
-            shards=dict.fromkeys(range(len(groups)), shard),
+            shards=dict.fromkeys(range(len(groups)), f"stage {stage} shard {shard}"),
+            replica=Replica(replica, cache_config.kv_tp_replicas),
         )
-        self._notes = Notes(self._disk, settings.timeout)
+        self._notes = Notes(disk, settings.timeout)
         self._weights: Future[bytes | None] = Future()
         threading.Thread(target=self._identify_weights, name="kvkeep-fingerprint", daemon=True).start()
         self._adapters = LoadedAdapters() if config.lora_config is not None else None
@@ -75,7 +78,7 @@ class WorkerSide:
         assert self._device is not None
         weights = self._weights.result()
         sizes = tuple(group.page_bytes for group in self._device.layout.groups)
-        return Handshake(weights and digest(weights, self._setup), sizes, self._ram, self._disk is not None)
+        return Handshake(weights and digest(weights, self._setup), sizes, self._ram, self._has_tiers)
 
     def begin_step(self, orders: Orders) -> None:
         """Lookups start before the forward pass, so that their answers can leave with its output."""

@@ -20,12 +20,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from kvkeep.core.index import cover
+from kvkeep.core.index import Piece, cover
 from kvkeep.core.keys import Key
 from kvkeep.eviction.policy import Policy
 from kvkeep.eviction.use import Use
 from kvkeep.host.memory import Bytes, allocate
-from kvkeep.tiers.base import Ref, Written
+from kvkeep.tiers.base import Pages, Ref, Written
 from kvkeep.tiers.disk.database import Database
 from kvkeep.tiers.disk.direct import read_into, write_all
 from kvkeep.tiers.disk.folder import Folder, opened, remove
@@ -41,6 +41,7 @@ _INDEX_BYTES_A_PAGE = 128
 
 class DiskTier:
     name = "disk"
+    is_shared = False
 
     def __init__(self, folder: Folder, cap: int, policy: Policy, timeout: float) -> None:
         self._folder = folder
@@ -65,9 +66,9 @@ class DiskTier:
                 self._database.shrink()
             self._database.in_step = True
 
-    def find(self, part: str, keys: Sequence[Key]) -> dict[Key, tuple[Ref, int]]:
+    def locate(self, runs: Sequence[Pages]) -> list[list[Piece[Ref]]]:
         with self._database.reading() as index:
-            return index.find(part, keys)
+            return [_cover(index, *run) for run in runs]
 
     def read(self, ref: Ref, buffer: Bytes) -> tuple[Header, Bytes]:
         try:
@@ -178,8 +179,7 @@ class DiskTier:
 
     def _holders(self, index: Index, chunk: Header) -> list[bytes | None]:
         """The records that hold a chunk's pages, with None for each hole."""
-        found = index.find(chunk.part, chunk.keys)
-        pieces = cover(range(len(chunk.keys)), lambda page: found.get(chunk.keys[page]))
+        pieces = _cover(index, chunk.part, chunk.keys)
         return [ref.name if ref and self._exists(index, ref.name) else None for _, ref, _ in pieces]
 
     def _exists(self, index: Index, name: bytes) -> bool:
@@ -204,3 +204,8 @@ class DiskTier:
     def _delete(self, index: Index, name: bytes) -> None:
         remove(self._folder.record(name))
         index.remove(name)
+
+
+def _cover(index: Index, part: str, keys: Sequence[Key]) -> list[Piece[Ref]]:
+    found = index.find(part, keys)
+    return cover(range(len(keys)), lambda page: found.get(keys[page]))

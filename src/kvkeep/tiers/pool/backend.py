@@ -1,0 +1,43 @@
+"""What the pool tier asks of a distributed store."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from kvkeep.host.memory import Bytes
+
+
+class RefusedError(OSError):
+    """The server is there, but will not work with these settings. Waiting will not help."""
+
+
+class Backend(Protocol):
+    """Values by name. Worker threads call it at the same time, and its faults are OSErrors.
+
+    A call with many names takes one round trip. If only some of their servers fail, those names count as absent.
+    """
+
+    def check(self) -> None:
+        """Connect, or find out that a connection is lost or back. One thread calls this every second."""
+
+    def advice(self) -> list[str]:
+        """What is wrong with the servers' configuration, each with its fix."""
+
+    def get_pointers(self, names: Sequence[str]) -> list[bytes | None]: ...
+
+    def put_pointers(self, names: Sequence[str], values: Sequence[bytes]) -> None:
+        """Set small values, in place of any earlier ones."""
+
+    def has(self, names: Sequence[str]) -> list[bool]: ...
+
+    def touch(self, records: Sequence[str], pointers: Sequence[str]) -> None:
+        """Mark records as used, in this order. Their pointers have just been read."""
+
+    def get_into(self, name: str, buffer: Bytes) -> int:
+        """Read a record, and return its size. Raises a RecordError if it is missing or does not fit."""
+
+    def put(self, name: str, head: bytes, payload: Bytes) -> None:
+        """Keep a record, unless there is one of that name."""
+
+    def delete(self, names: Sequence[str]) -> None: ...
+
+    def close(self) -> None: ...

@@ -1,0 +1,243 @@
+"""Mooncake Store. Records move between registered buffers and the pool, over RDMA or TCP."""
+
+import contextlib
+import errno
+import os
+import socket
+import threading
+import time
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from kvkeep.errors import SettingsError
+from kvkeep.host.memory import Bytes, allocate
+from kvkeep.host.pool_url import PoolUrl
+from kvkeep.tiers.base import StrayTransferError
+from kvkeep.tiers.health import RestingError
+from kvkeep.tiers.pool.backend import RefusedError
+from kvkeep.tiers.record import MissingRecordError, RecordError
+
+_NO_SPACE, _TOO_SMALL, _TRANSFER_FAILED, _NO_MASTER = -200, -600, -800, -900
+_GONE = (-703, -704, -707)
+"""Not complete yet, not found, and read for longer than its lease."""
+
+_POINTER_BYTES = 4 << 20
+_NAMES_A_CALL = 2048
+_EVICTION_WAITS = (0.02, 0.05, 0.1, 0.2)
+"""A full master refuses a value, and only then makes room."""
+_LONGEST_CALL = 5.0
+_SETUP_SPACING = 100
+"""Set-ups that fail may hold the GIL for one part of the time in this many."""
+_LATE_SECONDS = 30.0
+"""The client waits until every part of a transfer has ended, but gives up after 60 s without cancelling them."""
+
+
+class Mooncake:
+    def __init__(self, url: PoolUrl, patience: float) -> None:
+        self._url = url
+        self._patience = min(patience, _LONGEST_CALL)
+        self._kind = _client_class()
+        self._client: Any = None
+        self._next_setup = 0.0
+        self._is_down = True
+        self._lock = threading.Lock()
+        self._users = 0
+        self._is_closed = False
+        self._registered: dict[int, weakref.finalize[Any, Any]] = {}
+        self._spare: list[Bytes] = []
+
+    def check(self) -> None:
+        """The client's `setup` holds the GIL, so it is called only when the master has just been seen to work."""
+        try:
+            local_host = self._greet()
+            with self._using(probing=True):
+                if self._client is None:
+                    self._client = self._set_up(local_host)
+                _checked(self._client.batch_is_exist(["kvkeep"]))
+        except OSError:
+            self._is_down = True
+            raise
+        self._is_down = False
+
+    def advice(self) -> list[str]:
+        return []
+
+    def get_pointers(self, names: Sequence[str]) -> list[bytes | None]:
+        present = [name for name, is_there in zip(names, self.has(names), strict=True) if is_there]
+        with self._using():
+            values = [value for batch in _batches(present) for value in self._client.get_batch(batch)]
+        return list(map(dict(zip(present, values, strict=False)).get, names))
+
+    def put_pointers(self, names: Sequence[str], values: Sequence[bytes]) -> None:
+        with self._using():
+            for batch, contents in zip(_batches(names), _batches(values), strict=True):
+                if (code := self._client.upsert_batch(batch, contents)) in (_NO_SPACE, _TRANSFER_FAILED, _NO_MASTER):
+                    _checked([code])  # Other codes mean that another client is setting the same pointer.
+
+    def has(self, names: Sequence[str]) -> list[bool]:
+        with self._using():
+            return [code == 1 for batch in _batches(names) for code in _checked(self._client.batch_is_exist(batch))]
+
+    def touch(self, records: Sequence[str], pointers: Sequence[str]) -> None:
+        self.has(records)  # That renews their leases, by which the master orders its evictions.
+
+    def get_into(self, name: str, buffer: Bytes) -> int:
+        with self._using():
+            self._register(buffer)
+            start = time.monotonic()
+            (size,) = self._client.batch_get_into([name], [buffer.ctypes.data], [len(buffer)])
+        if size in _GONE:
+            raise MissingRecordError("it has been evicted")
+        if size == _TOO_SMALL:
+            raise RecordError("it is longer than its pointer says")
+        if size == _TRANSFER_FAILED and time.monotonic() - start > _LATE_SECONDS:
+            raise StrayTransferError("Mooncake gave up on a transfer")
+        return _checked([size])[0]
+
+    def put(self, name: str, head: bytes, payload: Bytes) -> None:
+        """The record passes through a buffer of its own. Registering the RAM tier would commit all of it at once."""
+        size = len(head) + len(payload)
+        with self._using(), self._outgoing(size) as buffer:
+            buffer[: len(head)] = np.frombuffer(head, np.uint8)
+            buffer[len(head) : size] = payload
+            for seconds in (0, *_EVICTION_WAITS):
+                time.sleep(seconds)
+                codes = self._client.batch_put_from([name], [buffer.ctypes.data], [size])
+                if codes != [_NO_SPACE]:
+                    break
+            _checked(codes)
+
+    def delete(self, names: Sequence[str]) -> None:
+        if names:
+            with self._using():
+                self._client.batch_remove(list(names), True)  # A reader that loses the race fails its checksum.
+
+    def close(self) -> None:
+        with contextlib.suppress(RestingError), self._using(probing=True):
+            self._is_closed = True
+
+    @contextlib.contextmanager
+    def _using(self, *, probing: bool = False) -> Iterator[None]:
+        """The last call to leave closes the client, which would crash under one that is still inside."""
+        with self._lock:
+            if self._is_closed or (self._is_down and not probing):
+                raise RestingError("the master is down")
+            self._users += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._users -= 1
+                if self._is_closed and not self._users and self._client is not None:
+                    for registration in list(self._registered.values()):
+                        registration()
+                    self._spare.clear()
+                    self._client.close()
+
+    def _greet(self) -> str:
+        """This host's address towards the master. The system connects to a frozen master too, but never hangs up."""
+        master = self._url.servers[0]
+        try:
+            with socket.create_connection(master, self._patience) as link:
+                address: str = link.getsockname()[0]
+                link.shutdown(socket.SHUT_WR)
+                link.recv(1)
+        except TimeoutError:
+            raise TimeoutError(f"{master} does not answer") from None
+        except OSError as error:
+            raise ConnectionError(f"cannot reach {master} ({error.strerror})") from None
+        return address
+
+    def _set_up(self, local_host: str) -> Any:
+        options, master = self._url.options, str(self._url.servers[0])
+        problem = RefusedError(
+            f"Mooncake's client could not start. Check that {master} is a Mooncake master of the client's version, "
+            "and the URL's options"
+        )
+        if (start := time.monotonic()) < self._next_setup:
+            raise problem
+        limit = str(int(self._patience * 1000))
+        with _defaults(
+            MC_STORE_CLIENT_SETUP_RETRIES="1",
+            MC_RPC_TIMEOUT_MS=limit,
+            MC_RPC_CONNECT_TIMEOUT_MS=limit,
+            MC_LOG_LEVEL="ERROR",
+        ):
+            client = self._kind()
+            code = client.setup(
+                options.get("local_host", local_host),
+                options.get("metadata", "P2PHANDSHAKE"),
+                options.get("segment_size", 0),
+                _POINTER_BYTES,
+                options.get("protocol", "tcp"),
+                options.get("devices", ""),
+                master,
+            )
+        if code:
+            self._next_setup = start + (time.monotonic() - start) * _SETUP_SPACING
+            raise problem
+        return client
+
+    def _register(self, buffer: Bytes) -> None:
+        """Register all the memory that a buffer is part of, for as long as that lives."""
+        memory: Any = buffer if buffer.base is None else buffer.base
+        address = memory.ctypes.data
+        with self._lock:
+            if address not in self._registered:
+                _checked([self._client.register_buffer(address, memory.nbytes)])
+                self._registered[address] = weakref.finalize(memory, self._unregister, address)
+                self._registered[address].atexit = False
+
+    def _unregister(self, address: int) -> None:
+        del self._registered[address]
+        self._client.unregister_buffer(address)
+
+    @contextlib.contextmanager
+    def _outgoing(self, size: int) -> Iterator[Bytes]:
+        with self._lock:
+            buffer = self._spare.pop() if self._spare else None
+        if buffer is None or len(buffer) < size:
+            buffer = allocate(size)
+            self._register(buffer)
+        try:
+            yield buffer
+        finally:
+            self._spare.append(buffer)
+
+
+def _client_class() -> Any:
+    try:
+        with _defaults(GLOG_minloglevel="2"):
+            from mooncake.store import MooncakeDistributedStore
+    except ModuleNotFoundError:
+        raise
+    except ImportError as error:
+        raise SettingsError(f"pool: Mooncake cannot be loaded ({error}). On Debian: apt install libibverbs1") from None
+    return MooncakeDistributedStore
+
+
+@contextlib.contextmanager
+def _defaults(**variables: str) -> Iterator[None]:
+    """The client is configured through the environment. Left alone, it retries a dead master for minutes."""
+    added = variables.keys() - os.environ.keys()
+    os.environ.update({name: variables[name] for name in added})
+    try:
+        yield
+    finally:
+        for name in added:
+            os.environ.pop(name, None)
+
+
+def _batches(items: Sequence[Any]) -> Iterator[list[Any]]:
+    return (list(items[at : at + _NAMES_A_CALL]) for at in range(0, len(items), _NAMES_A_CALL))
+
+
+def _checked(codes: list[int]) -> list[int]:
+    if _NO_SPACE in codes:
+        raise OSError(errno.ENOMEM, "the pool is full, or no client lends it memory (see segment_size)")
+    if (worst := min(codes)) < 0:
+        raise OSError(f"Mooncake's error {worst}")
+    return codes

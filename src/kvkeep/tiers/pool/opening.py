@@ -1,0 +1,41 @@
+"""Turn the `pool` setting into an open tier."""
+
+from kvkeep.errors import SettingsError, explaining_extras
+from kvkeep.host.pool_url import PoolUrl
+from kvkeep.settings import Settings
+from kvkeep.tiers.pool.backend import Backend, RefusedError
+from kvkeep.tiers.pool.keeper import Keeper
+from kvkeep.tiers.pool.tier import PoolTier
+
+_MIN_PATIENCE = 2.0
+"""How long workers wait for a server at least. Requests have their own deadline."""
+
+
+def open_pool(settings: Settings) -> PoolTier | None:
+    """A pool that refuses the settings is an error. One that is down is a warning, and is used once it is up."""
+    if (url := settings.pool) is None:
+        return None
+    patience = max(settings.timeout, _MIN_PATIENCE)
+    backend = open_backend(url, patience)
+    keeper = Keeper(backend, str(url))
+    tier = PoolTier(backend, keeper, url.options.get("prefix", "kvkeep"))
+    try:
+        keeper.first_check(patience + 1)
+    except BaseException as error:
+        tier.close()
+        if isinstance(error, RefusedError):
+            raise SettingsError(f"pool: {error}") from None
+        raise
+    return tier
+
+
+def open_backend(url: PoolUrl, patience: float) -> Backend:
+    """It connects at its first `check`."""
+    with explaining_extras():
+        if url.scheme == "mooncake":
+            from kvkeep.tiers.pool.mooncake import Mooncake
+
+            return Mooncake(url, patience)
+        from kvkeep.tiers.pool.valkey import Valkey
+
+        return Valkey(url, patience)

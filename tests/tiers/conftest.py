@@ -1,0 +1,21 @@
+import pytest
+
+from tests.support.servers import Mooncake, Valkey, ValkeyCluster, loopback_only
+
+
+@pytest.fixture
+def valkey():
+    with Valkey() as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with ValkeyCluster() as servers:
+        yield servers
+
+
+@pytest.fixture
+def mooncake():
+    with loopback_only(), Mooncake() as server:
+        yield server

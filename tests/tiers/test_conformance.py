@@ -1,0 +1,184 @@
+"""The contract of `Tier`, which every tier below RAM keeps."""
+
+import contextlib
+import os
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+
+from kvkeep.core.extents import aligned
+from kvkeep.core.keys import digest
+from kvkeep.host.memory import allocate
+from kvkeep.settings import load_settings
+from kvkeep.tiers.base import Pages
+from kvkeep.tiers.opening import open_tiers
+from kvkeep.tiers.record import Header, MissingRecordError, RecordError
+
+PAGE = 3000
+
+
+class Kind(NamedTuple):
+    """How to open a tier, and how to reach a record's bytes behind its back. Setting None deletes them."""
+
+    open: object
+    get: object
+    set: object
+
+
+def on_disk(disk):
+    def path(name):
+        return disk / "kvkeep-records" / f"{name.hex()}.safetensors"
+
+    def set_(name, data):
+        path(name).unlink() if data is None else path(name).write_bytes(data)
+
+    return {"disk": disk}, lambda name: path(name).read_bytes(), set_
+
+
+def in_valkey(url, nodes):
+    prefix = os.urandom(4).hex()
+
+    def ask(verb, name, *rest):
+        for node in nodes:
+            with contextlib.suppress(Exception):  # All but its owner redirect.
+                return node.ask(verb, f"{prefix}:1:r:{name.hex()}", *rest)
+        raise AssertionError
+
+    def set_(name, data):
+        ask("DEL", name) if data is None else ask("SET", name, data)
+
+    return {"disk": "off", "pool": f"{url}?prefix={prefix}"}, partial(ask, "GET"), set_
+
+
+def in_mooncake(url, client):
+    def set_(name, data):
+        assert client.remove(f"kvkeep:1:r:{name.hex()}", True) == 0
+        assert data is None or client.put(f"kvkeep:1:r:{name.hex()}", data) == 0
+
+    return {"disk": "off", "pool": url}, lambda name: client.get(f"kvkeep:1:r:{name.hex()}"), set_
+
+
+@pytest.fixture(params=["disk", "valkey", *(pytest.param(n, marks=pytest.mark.slow) for n in ("cluster", "mooncake"))])
+def kind(request):
+    place = request.getfixturevalue(request.param)
+    with contextlib.ExitStack() as stack:
+        if request.param == "disk":
+            settings, get, set_ = on_disk(place)
+        elif request.param == "mooncake":
+            settings, get, set_ = in_mooncake(place.url, stack.enter_context(contextlib.closing(place.client())))
+        else:
+            settings, get, set_ = in_valkey(place.url, getattr(place, "nodes", [place]))
+
+        def open_():
+            (tier,) = open_tiers(load_settings(timeout=30, **settings)).all
+            return stack.enter_context(contextlib.closing(tier))
+
+        yield Kind(open_, get, set_)
+
+
+def chain(count, seed="a"):
+    return tuple(digest(seed, str(at)) for at in range(count))
+
+
+def content(header):
+    return np.random.default_rng(list(header.name)).integers(0, 256, header.size, np.uint8)
+
+
+def keep(tier, keys, part="0", page=PAGE):
+    header = Header(part, keys, page * len(keys), "a model")
+    payload = allocate(aligned(header.size))
+    payload[: header.size] = content(header)
+    (score,) = tier.refresh([header])
+    assert score is None or tier.write(header, payload, score).kept
+    return header
+
+
+def located(tier, keys, part="0"):
+    (pieces,) = tier.locate([Pages(part, keys)])
+    return pieces
+
+
+def found(tier, keys, part="0"):
+    return [(run.start, run.stop, ref and ref.name, first) for run, ref, first in located(tier, keys, part)]
+
+
+def read(tier, ref):
+    return tier.read(ref, allocate(aligned(ref.size)))
+
+
+@pytest.mark.parametrize("page", [1, PAGE, 3 << 20])
+def test_another_user_of_the_tier_reads_back_the_exact_record(kind, page):
+    header, tier = keep(kind.open(), chain(3), page=page), kind.open()
+    ((_, ref, _),) = located(tier, header.keys)
+    assert (ref.name, ref.size) == (header.name, aligned(header.size) + 4096)
+    read_header, chunk = read(tier, ref)
+    assert read_header == header
+    assert np.array_equal(chunk, content(header))
+
+
+def test_locate_answers_for_several_runs_with_their_holes(kind):
+    tier, keys = kind.open(), chain(12)
+    first, last = keep(tier, keys[:4]), keep(tier, keys[8:])
+    assert found(tier, keys) == [(0, 4, first.name, 0), (4, 8, None, 4), (8, 12, last.name, 8)]
+    assert found(tier, keys[2:9]) == [(0, 2, first.name, -2), (2, 6, None, 2), (6, 7, last.name, 6)]
+    covers = tier.locate([Pages("0", keys[:4]), Pages("1", keys[:4]), Pages("0", keys[10:])])
+    assert [[ref and ref.name for _, ref, _ in pieces] for pieces in covers] == [[first.name], [None], [last.name]]
+    assert tier.locate([]) == tier.refresh([]) == []
+
+
+def test_refresh_asks_only_for_what_is_not_all_there(kind):
+    tier, keys = kind.open(), chain(8)
+    keep(tier, keys[:4])
+    wanted = [Header("0", run, PAGE * len(run)) for run in (keys[:4], keys[1:3], keys[:5], keys[4:])]
+    assert [score is not None for score in tier.refresh(wanted)] == [False, False, True, True]
+
+
+def test_a_longer_record_replaces_a_short_tail_but_not_a_branch(kind):
+    tier, keys = kind.open(), chain(4)
+    tail = keep(tier, keys[:2])
+    ((_, short, _),) = located(tier, tail.keys)
+    whole, branch = keep(tier, keys), keep(tier, keys[:2] + chain(2, "b"))
+    assert found(tier, whole.keys) == [(0, 4, whole.name, 0)]
+    assert found(tier, branch.keys) == [(0, 4, branch.name, 0)]
+    with pytest.raises(MissingRecordError):
+        read(tier, short)
+
+
+DAMAGE = {
+    "gone": lambda data, other: None,
+    "flipped": lambda data, other: data[:5000] + bytes([data[5000] ^ 1]) + data[5001:],
+    "cut": lambda data, other: data[:-4096],
+    "stub": lambda data, other: b"x",
+    "swapped": lambda data, other: other,
+    "foreign": lambda data, other: b"\xff" * (1 << 20),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_bad_record_fails_one_read_and_can_be_written_again(kind, damage):
+    tier = kind.open()
+    header, other = keep(tier, chain(4)), keep(tier, chain(4, "b"))
+    ((_, ref, _),) = located(tier, header.keys)
+    kind.set(header.name, DAMAGE[damage](kind.get(header.name), kind.get(other.name)))
+    with pytest.raises(RecordError) as caught:
+        read(tier, ref)
+    assert caught.value.kind == ("missing" if damage == "gone" else "damaged")
+    assert found(tier, header.keys) == [(0, 4, None, 0)]
+    keep(tier, header.keys)
+    assert np.array_equal(read(tier, ref)[1], content(header))
+
+
+def test_threads_and_users_may_write_and_read_the_same_records_at_once(kind):
+    tiers = kind.open(), kind.open()
+
+    def work(number):
+        tier = tiers[number % 2]
+        header = keep(tier, chain(4, str(number // 4)), page=50_000)
+        return [np.array_equal(read(tier, ref)[1], content(header)) for _, ref, _ in located(tier, header.keys) if ref]
+
+    with ThreadPoolExecutor(4) as threads:
+        assert all(all(same) for same in threads.map(work, range(32)))
+        assert all(same == [True] for same in threads.map(work, range(32)))
