@@ -16,6 +16,7 @@ from kvkeep.errors import (
 )
 
 if TYPE_CHECKING:
+    from kvkeep.core.hints import Hints
     from kvkeep.core.keys import Keys
     from kvkeep.core.layout import Group, Layout
     from kvkeep.core.lease import Lease
@@ -32,6 +33,7 @@ __all__ = [
     "Engine",
     "Full",
     "Group",
+    "Hints",
     "Keys",
     "Layout",
     "Lease",
@@ -54,6 +56,7 @@ _HOMES = {
     "Engine": "integrations.transformers.engine.engine",
     "Full": "core.retention",
     "Group": "core.layout",
+    "Hints": "core.hints",
     "KVKeepConnector": "integrations.vllm.connector",  # vLLM asks for it by name; `import *` must not need vLLM.
     "Keys": "core.keys",
     "Layout": "core.layout",

@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import platformdirs
-from pydantic import BeforeValidator, Field, PlainValidator, ValidationError, field_validator
-from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, ValidationError, field_validator
 
 from kvkeep.errors import SettingsError
 from kvkeep.eviction import DEFAULT_POLICY, POLICIES
@@ -61,12 +60,10 @@ def _pool(value: object) -> PoolUrl | None:
     return None if value is False or _is_word(value, "off") else parse_pool_url(value)
 
 
-class Settings(BaseSettings):
+class Settings(BaseModel):
     """Build it with `load_settings`. None stands for `auto`, and for the default folder."""
 
-    model_config = SettingsConfigDict(
-        env_prefix=_PREFIX, env_ignore_empty=True, validate_default=False, frozen=True, hide_input_in_errors=True
-    )
+    model_config = ConfigDict(frozen=True, hide_input_in_errors=True)
 
     ram: Annotated[int | None, BeforeValidator(_size)] = Field(
         None,
@@ -83,7 +80,7 @@ class Settings(BaseSettings):
         description="Cap on that folder. auto: the cap it has, else a tenth of the free space.",
         examples=["20GiB"],
     )
-    pool: Annotated[PoolUrl | None, PlainValidator(_pool), NoDecode] = Field(
+    pool: Annotated[PoolUrl | None, PlainValidator(_pool)] = Field(
         None,
         description="URL of a Valkey, Redis or Mooncake store that machines share. Default: off.",
         examples=["valkey://host:6379"],
@@ -127,11 +124,12 @@ class Settings(BaseSettings):
 def load_settings(**explicit: Any) -> Settings:
     """Combine explicit values with the environment. None means not given."""
     _refuse_unknown(list(explicit), list(Settings.model_fields))
-    variables = [name.upper() for name in os.environ if name.upper().startswith(_PREFIX)]
-    _refuse_unknown(variables, [_PREFIX + name.upper() for name in Settings.model_fields])
+    variables = {name.upper(): text for name, text in os.environ.items() if name.upper().startswith(_PREFIX)}
+    _refuse_unknown(list(variables), [_PREFIX + name.upper() for name in Settings.model_fields])
     given = {name: value for name, value in explicit.items() if value is not None}
+    inherited = {name.removeprefix(_PREFIX).lower(): text for name, text in variables.items() if text}
     try:
-        return Settings(**given)
+        return Settings.model_validate(inherited | given)
     except ValidationError as error:
         problem = error.errors()[0]
         name = str(problem["loc"][0])

@@ -164,7 +164,7 @@ def test_a_record_of_a_newer_format_is_a_miss_and_is_left_alone(disk, engine, re
     with opened(disk, disk_size="2MiB") as store:
         engine.save(store, sequence(17))
     (path,) = records(disk)
-    newer = path.read_bytes().replace(b'"format":"1"', b'"format":"2"')
+    newer = path.read_bytes().replace(b'"format":"1"', b'"format":"2"').replace(b'"padding"', b'"stuffed"')
     path.write_bytes(newer)
     if rebuilt:
         (disk / "kvkeep-index-1.sqlite").unlink()

@@ -2,27 +2,19 @@
 
 from collections.abc import Mapping, Sequence
 from hashlib import sha256
-from typing import NewType
 
 import numpy as np
 import numpy.typing as npt
 
+from kvkeep.core.digests import Key, digest
+from kvkeep.core.hints import HintsLike, Visit, read_hints
 from kvkeep.core.layout import Layout
 
-Key = NewType("Key", bytes)
+__all__ = ["Key", "Keys", "Tokens", "digest"]
+
 Tokens = Sequence[int] | npt.NDArray[np.integer]
 
 _TOKEN = np.dtype("<u4")
-
-
-def digest(*fields: bytes | str) -> bytes:
-    """SHA-256 over fields with length prefixes, so that no two lists of fields share an input."""
-    state = sha256()
-    for field in fields:
-        data = field.encode("utf-8", "surrogatepass") if isinstance(field, str) else field
-        state.update(len(data).to_bytes(8, "little"))
-        state.update(data)
-    return state.digest()
 
 
 class Keys:
@@ -31,6 +23,8 @@ class Keys:
     `namespace` must cover all that decides the bytes besides the tokens: weights, configuration, dtype and attention
     backend. `salt` separates tenants, and `adapter` is a digest of the active adapter. `media` maps the position of
     each image's or sound's first token to a digest of its contents. `model` only labels records for people.
+    `hints` advise the store, and do not enter the keys. Make one `Keys` for each request: the store counts the loads
+    and saves under it and its forks as one use, up to the next lookup that follows a save.
     """
 
     def __init__(
@@ -43,9 +37,12 @@ class Keys:
         adapter: bytes | str = b"",
         media: Mapping[int, bytes] | None = None,
         model: str = "",
+        hints: HintsLike = None,
     ) -> None:
         self.layout = layout
         self.model = model
+        self.hints = read_hints(hints)
+        self.visit = Visit()
         self._root = digest("kvkeep key 1", namespace, layout.identity, salt, adapter)
         self._media: dict[int, bytes] = {}
         for position, content in sorted((media or {}).items()):

@@ -92,7 +92,8 @@ class LoadRun(CopyRun):
         """A hit in any tier is a use in all of them."""
         with self._surviving(), watched.writes.watch():
             headers = [self._header(chunk) for chunk in self._job.used]
-            watched.tier.refresh([header for header in headers if self._rank.looks_after(watched, header)])
+            ours = [header for header in headers if self._rank.looks_after(watched, header)]
+            watched.tier.refresh(ours, self._job.use)
         watched.lane.leave()
 
 

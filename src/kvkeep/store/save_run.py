@@ -91,7 +91,7 @@ class SaveRun(CopyRun):
                 ours = [(keep, self._header(keep.chunk, self._job.model)) for keep in self._job.keeps]
                 ours = [(keep, header) for keep, header in ours if self._rank.looks_after(watched, header)]
                 with watched.writes.watch():
-                    scores = watched.tier.refresh([header for _, header in ours])
+                    scores = watched.tier.refresh([header for _, header in ours], self._job.use)
                 for (keep, header), score in zip(ours, scores, strict=True):
                     if score is not None and (keep.extent or keep.placement):
                         self._spawn(watched.writers, writing, partial(self._write, watched, keep, header, score))

@@ -15,6 +15,8 @@ from kvkeep.settings import Settings, load_settings
 
 log = logging.getLogger("kvkeep")
 
+VLLM_VERSION = "0.33"
+
 
 def vllm_settings(**explicit: Any) -> Settings:
     """Under vLLM there is no disk tier unless a folder is named."""

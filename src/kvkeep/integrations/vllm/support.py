@@ -8,15 +8,14 @@ from vllm.v1 import kv_cache_interface as specs
 
 from kvkeep.core.retention import Full, Retention, State, Window
 from kvkeep.errors import UnsupportedError
+from kvkeep.integrations.vllm.config import VLLM_VERSION
 
 log = logging.getLogger("kvkeep")
 
-VERSION = "0.33"
-
 
 def check_config(config: Any) -> None:
-    if not vllm.__version__.startswith(f"{VERSION}."):
-        raise UnsupportedError(f"kvkeep supports vLLM {VERSION}, and this is vLLM {vllm.__version__}")
+    if not vllm.__version__.startswith(f"{VLLM_VERSION}."):
+        raise UnsupportedError(f"kvkeep supports vLLM {VLLM_VERSION}, and this is vLLM {vllm.__version__}")
     transfer = config.kv_transfer_config
     if transfer.kv_role != "kv_both":
         raise UnsupportedError(f"kvkeep does not support kv_role={transfer.kv_role}; use kv_both")

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 
 from kvkeep.core.index import Piece, cover
 from kvkeep.core.keys import Key, digest
+from kvkeep.eviction.use import Use
 from kvkeep.host.memory import Bytes
 from kvkeep.tiers.base import Pages, Ref, Written
 from kvkeep.tiers.pool.backend import Backend
@@ -52,7 +53,8 @@ class PoolTier:
             raise DamagedValueError(f"dropped the damaged record {name}: {error}") from None
         return header, chunk
 
-    def refresh(self, chunks: Sequence[Header]) -> list[float | None]:
+    def refresh(self, chunks: Sequence[Header], use: Use | None = None) -> list[float | None]:
+        """The servers rank records by their last use alone."""
         runs = [Pages(chunk.part, chunk.keys) for chunk in chunks]
         covers = self.locate(runs)
         used = [(run, piece) for run, pieces in zip(runs, covers, strict=True) for piece in pieces if piece.record]
