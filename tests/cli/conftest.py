@@ -1,11 +1,8 @@
-import logging
-import sys
-
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from kvkeep.cli.app import main
+from tests.support.commands import command
 from tests.support.models import VOCABULARY, WORDS, tiny
 
 
@@ -24,15 +21,6 @@ def folder(tmp_path):
 
 @pytest.fixture
 def kvkeep(monkeypatch, capsys, folder):
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["kvkeep", *arguments])
-        capsys.readouterr()
-        with monkeypatch.context() as patch, pytest.raises(SystemExit) as exit_:  # noqa: PT012
-            patch.setattr(logging.getLogger("kvkeep"), "handlers", [])
-            patch.setattr(logging.getLogger("kvkeep"), "propagate", True)
-            main()
-        return exit_.value.code or 0, *capsys.readouterr()
-
     monkeypatch.chdir(folder)
     monkeypatch.setenv("TRANSFORMERS_SDPA_FORCE_GQA", "0")
-    return run
+    return command(monkeypatch, capsys)

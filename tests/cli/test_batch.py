@@ -1,11 +1,13 @@
 import json
 import re
+import tracemalloc
+from pathlib import Path
 
 import pytest
 from transformers import AutoModelForCausalLM
 
 from kvkeep.cli.console import MistakeError
-from kvkeep.cli.requests import Ask, read_requests
+from kvkeep.cli.requests import MAX_LINE, Ask, read_requests
 from tests.support.models import WORDS
 from tests.support.serving import alone
 
@@ -21,7 +23,8 @@ def results(out):
 
 
 def test_it_answers_prompts_and_messages_in_order_and_the_next_run_reuses_them(kvkeep, folder, monkeypatch):
-    monkeypatch.setattr("kvkeep.cli.batch._LINE_SECONDS", 0)
+    monkeypatch.setattr("kvkeep.cli.progress._QUIET_SECONDS", 0)
+    monkeypatch.setattr("kvkeep.cli.progress._LINE_SECONDS", 0)
     template = "w5 {{ messages[0]['content'] }}{% if add_generation_prompt %} w7{% endif %}"
     (folder / "model" / "chat_template.jinja").write_text(template)
     chat = {"messages": [{"role": "user", "content": "w9"}], "max_new_tokens": 1}
@@ -123,3 +126,22 @@ def test_an_empty_file_is_a_mistake(tmp_path):
     (tmp_path / "file").write_text("\n\n")
     with pytest.raises(MistakeError, match="has no requests"):
         read_requests(tmp_path / "file")
+
+
+def test_a_line_beyond_the_limit_spoils_only_itself(tmp_path, monkeypatch):
+    monkeypatch.setattr("kvkeep.cli.requests.MAX_LINE", 20)
+    lines = [json.dumps({"prompt": "a" * size}) for size in (6, 7, 200, 6, 100)]
+    asks = [line.ask for line in read_requests(tmp_path / write(tmp_path, *lines))]
+    fits, long = Ask(prompt="a" * 6), "it is longer than 20 characters"
+    assert asks == [fits, long, long, fits, long]
+
+
+@pytest.mark.slow
+def test_a_line_that_never_ends_is_refused_in_bounded_memory():
+    tracemalloc.start()
+    try:
+        with pytest.raises(MistakeError, match="line 1 is far over 16,777,216 characters"):
+            read_requests(Path("/dev/zero"))
+        assert tracemalloc.get_traced_memory()[1] < 5 * MAX_LINE
+    finally:
+        tracemalloc.stop()

@@ -52,6 +52,11 @@ def flip(path, at):
     path.write_bytes(data)
 
 
+def make_newer(path):
+    """As a later version might have written it. Raising the number alone would be damage."""
+    path.write_bytes(path.read_bytes().replace(b'"format":"1"', b'"format":"2"').replace(b'"padding"', b'"stuffed"'))
+
+
 def eventually(condition, seconds=30):
     deadline = time.monotonic() + seconds
     while not condition():

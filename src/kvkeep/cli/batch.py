@@ -1,22 +1,18 @@
 """`kvkeep batch`: answer a file of requests."""
 
 import json
-import os
 import time
 from collections import deque
 from typing import Any
 
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from kvkeep.cli.console import MistakeError, stderr, write
-from kvkeep.cli.models import choose_device, choose_dtype, load
+from kvkeep.cli.models import choose_device, choose_dtype, load, tokenize
+from kvkeep.cli.progress import Meter
 from kvkeep.cli.requests import Ask, Line
 from kvkeep.errors import UnsupportedError
 from kvkeep.integrations.transformers.engine.engine import Completion, Engine
-
-_LINE_SECONDS = 5.0
-"""Where standard error is no terminal, a plain line this often replaces the bar."""
 
 
 def answer_all(
@@ -33,7 +29,8 @@ def answer_all(
         raise MistakeError(f"cannot run {name} on pages: {error}") from None
     waiting = deque(lines)
     started: deque[tuple[Line, Completion | str]] = deque()
-    with engine, _Report(tokenizer, len(lines)) as report:
+    with engine, Meter("Requests") as meter:
+        report = _Report(tokenizer, len(lines), meter)
         while waiting or started:
             while waiting and engine.pending < 2 * options["max_batch_size"]:
                 line = waiting.popleft()
@@ -50,17 +47,8 @@ def answer_all(
 def _submit(engine: Engine, tokenizer: Any, ask: Ask | str, max_new_tokens: int) -> Completion | str:
     if isinstance(ask, str):
         return ask
-    text = ask.prompt
-    if ask.messages is not None:
-        if not tokenizer.chat_template:
-            return "the model has no chat template, so give a prompt in place of messages"
-        try:
-            messages = [message.model_dump() for message in ask.messages]
-            text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-        except Exception as error:  # A template is a program, and can raise anything.
-            return f"the model's chat template refuses these messages: {error}"
     try:
-        tokens = tokenizer(text, add_special_tokens=ask.messages is None, verbose=False)["input_ids"]
+        tokens = tokenize(tokenizer, ask.prompt or [message.model_dump() for message in ask.messages or ()])
         return engine.submit(tokens, ask.max_new_tokens or max_new_tokens)
     except ValueError as error:
         return str(error)
@@ -69,25 +57,13 @@ def _submit(engine: Engine, tokenizer: Any, ask: Ask | str, max_new_tokens: int)
 class _Report:
     """Results on standard output, and progress on standard error."""
 
-    def __init__(self, tokenizer: Any, total: int) -> None:
+    def __init__(self, tokenizer: Any, total: int, meter: Meter) -> None:
         self.refused = 0
         self._tokenizer = tokenizer
         self._total = total
         self._done = self._read = self._reused = self._written = 0
         self._start = time.monotonic()
-        self._due = self._start + _LINE_SECONDS
-        columns = TextColumn("Requests"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
-        self._bar = Progress(*columns, console=stderr, transient=True, redirect_stdout=False, refresh_per_second=4)
-        self._task = self._bar.add_task("", total=total)
-
-    def __enter__(self) -> "_Report":
-        if stderr.is_terminal:
-            self._bar.start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if stderr.is_terminal:
-            self._bar.stop()
+        self._meter = meter
 
     def refuse(self, line: Line, problem: str) -> None:
         self.refused += 1
@@ -96,10 +72,7 @@ class _Report:
 
     def advance(self, requests: int) -> None:
         self._done += requests
-        self._bar.update(self._task, completed=self._done)
-        if not stderr.is_terminal and time.monotonic() >= self._due:
-            self._due = time.monotonic() + _LINE_SECONDS
-            stderr.print(f"Requests: {self._done:,} of {self._total:,}")
+        self._meter(self._done, self._total)
 
     def show(self, line: Line, outcome: Completion | str) -> None:
         result: dict[str, Any] = {"line": line.number, "id": line.id}
@@ -112,12 +85,8 @@ class _Report:
             self._read += outcome.prompt_tokens
             self._reused += outcome.cached_tokens
             self._written += len(outcome.token_ids)
-        shares_screen = self._bar.live.is_started and os.isatty(1)
-        if shares_screen:
-            self._bar.stop()
-        write(json.dumps(result) + "\n")
-        if shares_screen:
-            self._bar.start()
+        with self._meter.aside():
+            write(json.dumps(result) + "\n")
 
     def summary(self) -> str:
         return (

@@ -1,52 +1,65 @@
-"""Show how far a long prefill has come, without slowing it by cutting it into steps."""
+"""Show how far long work has come: a bar on a terminal, and else a plain line now and then."""
 
+import contextlib
+import os
 import time
-from collections.abc import Callable
-
-import torch
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Self
 
 from kvkeep.cli.console import stderr
 
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
 _QUIET_SECONDS = 1.0
+"""Work that ends sooner shows nothing."""
 _LINE_SECONDS = 5.0
-"""Where standard error is no terminal, a plain line this often replaces the bar."""
 
 
-class PrefillProgress:
-    """Counts tokens as they leave each decoder layer. `total` gives the number of tokens to compute."""
+class Meter:
+    """Call it with the work done and the total, as often as you like."""
 
-    def __init__(self, model: torch.nn.Module, total: Callable[[], int]) -> None:
-        stacks = [module for module in model.get_decoder().modules() if isinstance(module, torch.nn.ModuleList)]  # type: ignore[operator]
-        self._layers = list(stacks[0]) if stacks else []
-        self._hooks = [layer.register_forward_hook(self._advance) for layer in self._layers]
-        self._hooks.append(model.get_input_embeddings().register_forward_pre_hook(self._begin))  # type: ignore[operator]
-        self._tokens = 0
-        self._total = total
-        self._done = 0.0
+    def __init__(self, label: str) -> None:
+        self._label = label
         self._due = time.monotonic() + _QUIET_SECONDS
-        columns = TextColumn("{task.description}"), BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
-        self._bar = Progress(*columns, console=stderr, transient=True, redirect_stdout=False, refresh_per_second=4)
-        self._task = self._bar.add_task("")
+        self._bar: Progress | None = None
 
-    def close(self) -> None:
-        while self._hooks:
-            self._hooks.pop().remove()
-        if self._bar.live.is_started:
-            self._bar.stop()
-
-    def _begin(self, embedding: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
-        """Families disagree on the axes of a layer's output, so a pass is measured by its token ids."""
-        self._tokens = inputs[0].numel() if inputs else 0
-
-    def _advance(self, *_: object) -> None:
-        self._done += self._tokens / len(self._layers)
-        total = max(self._total(), 1)
-        label = f"Reading {total:,} tokens"
-        self._bar.update(self._task, description=label, completed=self._done, total=total)
-        if time.monotonic() >= self._due:
+    def __call__(self, done: int, total: int) -> None:
+        if self._bar is not None:
+            self._bar.update(self._bar.task_ids[0], completed=done, total=total)
+        elif time.monotonic() >= self._due:
             self._due = time.monotonic() + _LINE_SECONDS
             if stderr.is_terminal:
-                self._bar.start()
+                self._start_bar(done, total)
             else:
-                stderr.print(f"{label}: {min(self._done / total, 1):.0%}")
+                stderr.print(f"{self._label}: {done:,} of {total:,}")
+
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[None]:
+        """Take the bar off the screen while results are printed there."""
+        bar = self._bar if os.isatty(1) else None
+        if bar is not None:
+            bar.stop()
+        yield
+        if bar is not None:
+            bar.start()
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.stop()
+            self._bar = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _start_bar(self, done: int, total: int) -> None:
+        from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+        label = TextColumn("{task.description}", markup=False)
+        columns = label, BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
+        self._bar = Progress(*columns, console=stderr, transient=True, redirect_stdout=False, refresh_per_second=4)
+        self._bar.add_task(self._label, completed=done, total=total)
+        self._bar.start()

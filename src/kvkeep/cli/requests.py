@@ -1,8 +1,8 @@
 """Read a file of requests, one JSON object a line. A bad line spoils only itself."""
 
 import io
+import itertools
 import json
-import math
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,6 +13,11 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from kvkeep.cli.console import MistakeError, stderr
 from kvkeep.cli.texts import encoding_of
 
+MAX_LINE = 16 << 20
+"""Characters. That is about four million tokens."""
+_MAX_SKIPPED = 16
+"""A line of this many times the limit may never end, so it spoils the whole file."""
+_MAX_ID_BRACKETS = 100
 _EXAMPLE = '{"prompt": "Once upon a time"}'
 
 
@@ -76,12 +81,12 @@ class Line(NamedTuple):
 
 def read_requests(path: Path) -> list[Line]:
     try:
-        data = path.read_bytes()
+        with path.open("rb") as file:
+            encoding = encoding_of(file.peek(4))
+            errors = "surrogateescape" if encoding == "utf-8-sig" else "replace"
+            lines = list(_parse(_split(io.TextIOWrapper(file, encoding, errors), path)))
     except OSError as error:
         raise MistakeError(f"cannot read {path}: {error.strerror}") from None
-    encoding = encoding_of(data)
-    text = data.decode(encoding, "surrogateescape" if encoding == "utf-8-sig" else "replace")
-    lines = list(_parse(text))
     if not lines:
         raise MistakeError(f"{path} has no requests. Example of a line: {_EXAMPLE}")
     if not any(isinstance(line.ask, Ask) for line in lines):
@@ -89,9 +94,26 @@ def read_requests(path: Path) -> list[Line]:
     return lines
 
 
-def _parse(text: str) -> Iterator[Line]:
+def _split(file: io.TextIOWrapper, path: Path) -> Iterator[tuple[int, str | None]]:
+    """Numbered lines, with None for one that is too long. No more than the limit is read at a time."""
+    for number in itertools.count(1):
+        if not (line := file.readline(MAX_LINE + 1)):
+            return
+        if len(line) <= MAX_LINE or line.endswith("\n"):
+            yield number, line
+            continue
+        pieces = (file.readline(MAX_LINE) for _ in range(_MAX_SKIPPED))
+        if not any(not piece or piece.endswith("\n") for piece in pieces):
+            raise MistakeError(f"{path} is not a file of requests: line {number} is far over {MAX_LINE:,} characters")
+        yield number, None
+
+
+def _parse(lines: Iterator[tuple[int, str | None]]) -> Iterator[Line]:
     seen = {"id", *Ask.model_fields}
-    for number, line in enumerate(io.StringIO(text, newline=None), 1):
+    for number, line in lines:
+        if line is None:
+            yield Line(number, None, f"it is longer than {MAX_LINE:,} characters")
+            continue
         if not (line := line.lstrip("\ufeff").strip()):  # Files that were joined have a mark at each seam.
             continue
         fields = _decode(line)
@@ -104,8 +126,11 @@ def _parse(text: str) -> Iterator[Line]:
                 seen.add(name)
                 known = "prompt, messages, id and max_new_tokens"
                 stderr.print(f"kvkeep: line {number}: ignoring {name!r} here and below; the fields are {known}")
-        label = fields.get("id")
-        yield Line(number, None if isinstance(label, float) and not math.isfinite(label) else label, ask)
+        label = json.dumps(fields.get("id"))
+        if not isinstance(fields.get("id"), str) and label.count("[") + label.count("{") > _MAX_ID_BRACKETS:
+            yield Line(number, None, "id: it is too deeply nested to copy to the result")
+        else:  # Python reads NaN and Infinity, which other readers of the results would refuse.
+            yield Line(number, json.loads(label, parse_constant=lambda _: None), ask)
 
 
 def _decode(line: str) -> dict[str, Any] | str:

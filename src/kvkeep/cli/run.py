@@ -10,8 +10,8 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig, TextStreamer
 
 from kvkeep.cli.console import MistakeError, stderr, write
-from kvkeep.cli.models import choose_device, choose_dtype, load
-from kvkeep.cli.progress import PrefillProgress
+from kvkeep.cli.models import choose_device, choose_dtype, load, tokenize
+from kvkeep.cli.prefill import PrefillProgress
 from kvkeep.integrations.transformers.attachment import attach
 from kvkeep.integrations.transformers.call import Report
 from kvkeep.integrations.transformers.identity import context_length
@@ -47,7 +47,10 @@ def answer(
     precision = choose_dtype(dtype, place)
     config = load(AutoConfig, name).get_text_config(decoder=True)
     tokenizer = load(AutoTokenizer, name)
-    ids = _tokenize(tokenizer, text)
+    try:
+        ids = tokenize(tokenizer, [{"role": "user", "content": text}] if tokenizer.chat_template else text)
+    except ValueError as error:
+        raise MistakeError(str(error)) from None
     if not ids:
         raise MistakeError(f"the tokenizer of {name} makes no tokens of the prompt; are its files missing?")
     if max(ids) >= (getattr(config, "vocab_size", None) or sys.maxsize):
@@ -78,17 +81,6 @@ def answer(
         reply = tokenizer.decode(output[0, len(ids) :], skip_special_tokens=True)
         write(json.dumps({"text": reply, **vars(report), "ttft_s": ttft}) + "\n")
     stderr.print(_summary(report, ttft))
-
-
-def _tokenize(tokenizer: Any, text: str) -> list[int]:
-    if tokenizer.chat_template:
-        message = {"role": "user", "content": text}
-        try:
-            text = tokenizer.apply_chat_template([message], add_generation_prompt=True, tokenize=False)
-        except Exception as error:  # A template is a program, and can raise anything.
-            raise MistakeError(f"the model's chat template fails on one user message: {error}") from None
-    ids: list[int] = tokenizer(text, add_special_tokens=not tokenizer.chat_template, verbose=False)["input_ids"]
-    return ids
 
 
 def _greedy(model: Any, max_new_tokens: int) -> GenerationConfig:

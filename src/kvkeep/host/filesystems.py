@@ -1,5 +1,6 @@
-"""Recognise network file systems, where SQLite's locks cannot be trusted."""
+"""Tell which file system holds a folder. On a network one, SQLite's locks cannot be trusted."""
 
+import os
 import re
 from pathlib import Path
 
@@ -10,17 +11,27 @@ _NETWORK = re.compile(
 _MOUNTS = Path("/proc/self/mounts")
 
 
+def nearest_existing(path: Path) -> Path:
+    return next(level for level in (path, *path.parents) if level.exists())
+
+
 def network_filesystem(path: Path) -> str | None:
     """The type of the file system that holds `path`, if it is a network one."""
+    kind = filesystem(path)
+    return kind if _NETWORK.fullmatch(kind) else None
+
+
+def filesystem(path: Path) -> str:
+    """The type of the file system that holds `path`, or nothing if the system does not tell."""
     try:
-        mounts = _MOUNTS.read_text(errors="surrogateescape").splitlines()
+        mounts = _MOUNTS.read_text(errors="surrogateescape").split("\n")
     except OSError:
-        return None
-    path = path.resolve()
+        return ""
+    path = Path(os.path.realpath(path))
     depth, kind = -1, ""
-    for line in mounts:
+    for line in filter(None, mounts):
         _, escaped, mount_kind, *_ = line.split(" ")
         point = Path(re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), escaped))
         if path.is_relative_to(point) and len(point.parts) >= depth:
             depth, kind = len(point.parts), mount_kind
-    return kind if _NETWORK.fullmatch(kind) else None
+    return kind

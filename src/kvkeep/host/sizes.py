@@ -5,11 +5,15 @@ from decimal import Decimal
 
 _SIZE = re.compile(r"(\d+(?:_\d+)*(?:\.\d*)?|\.\d+)\s*(?:([kmgtp])(i?))?(b?)", re.IGNORECASE | re.ASCII)
 _PREFIXES = "kmgtp"
+_MAX_CHARACTERS = 64
 
 
 def parse_size(value: object) -> int:
     """Bytes in `8GiB`, `8 gb`, `1.5G`, `512Mi` or an integer. `G` is decimal and `Gi` binary."""
-    match = _SIZE.fullmatch(str(value).strip())
+    text = str(value).strip()
+    if len(text) > _MAX_CHARACTERS:
+        raise ValueError(f"{text[:20]!r}... is too long to be a size")
+    match = _SIZE.fullmatch(text)
     if match is None:
         raise ValueError(f"{value!r} is not a size")
     number, prefix, binary, unit = match.groups()

@@ -1,23 +1,34 @@
 """The record format: a chunk as a safetensors file. docs/record-format.md specifies it."""
 
+from __future__ import annotations
+
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import xxhash
 
+from kvkeep.core.digests import Key, digest
 from kvkeep.core.extents import ALIGN, aligned
-from kvkeep.core.keys import Key, digest
-from kvkeep.host.memory import Bytes
+
+if TYPE_CHECKING:
+    from kvkeep.host.memory import Bytes
 
 FORMAT = 1
 MAX_HEADER_BYTES = 16 << 20
+"""Four times the header of the largest chunk that the settings allow."""
+MAX_MODEL_CHARACTERS = 1024
 
+_MAX_VALUES = 1 << 16
+"""A header has a few dozen. Millions of small ones would take seconds and gigabytes to parse."""
 _LENGTH_BYTES = 8
 _KEY_BYTES = 32
 _OPENING = b'{"__metadata__":{"checksum":"'
 _BLANK = b"0" * 32
 _CHECKSUM = slice(_LENGTH_BYTES + len(_OPENING), _LENGTH_BYTES + len(_OPENING) + len(_BLANK))
+_FORMAT_DIGIT = _CHECKSUM.stop + len('","format":"')
 
 
 class RecordError(Exception):
@@ -53,7 +64,7 @@ def encode(header: Header, payload: Bytes) -> bytes:
     metadata = {
         "checksum": _BLANK.decode(),
         "format": str(FORMAT),
-        "model": header.model,
+        "model": header.model[:MAX_MODEL_CHARACTERS],
         "part": header.part,
         "keys": b"".join(header.keys).hex(),
     }
@@ -61,7 +72,7 @@ def encode(header: Header, payload: Bytes) -> bytes:
     text = json.dumps(fields, separators=(",", ":")).encode()
     text = text.ljust(aligned(_LENGTH_BYTES + len(text)) - _LENGTH_BYTES)
     head = bytearray(len(text).to_bytes(_LENGTH_BYTES, "little") + text)
-    head[_CHECKSUM] = _checksum(bytes(head), payload)
+    head[_CHECKSUM] = _checksum(bytes(head), [payload.data])
     return bytes(head)
 
 
@@ -69,12 +80,25 @@ def decode(record: Bytes) -> tuple[Header, Bytes]:
     """Verify a whole record, and return its header and its chunk."""
     start = head_size(record[:_LENGTH_BYTES].tobytes())
     head, payload = record[:start].tobytes(), record[start:]
-    header = parse(head)
-    if len(payload) != aligned(header.size):
-        raise RecordError(f"it has {len(payload)} bytes of payload, not {aligned(header.size)}")
+    header = check(head, len(payload), [payload.data])
+    return header, payload[: header.size]
+
+
+def check(head: bytes, size: int, payload: Iterable[bytes | memoryview]) -> Header:
+    """Verify a record whose `size` bytes of payload come in blocks."""
+    try:
+        header = parse(head)
+    except NewerFormatError:
+        # Such a record is never evicted, so one of ours must not pass for it.
+        restored = b"%b%d%b" % (head[:_FORMAT_DIGIT], FORMAT, head[_FORMAT_DIGIT + 1 :])
+        if head[_CHECKSUM] == _checksum(restored, payload):
+            raise RecordError("its format number is damaged") from None
+        raise
+    if size != aligned(header.size):
+        raise RecordError(f"it has {size} bytes of payload, not {aligned(header.size)}")
     if head[_CHECKSUM] != _checksum(head, payload):
         raise RecordError("its checksum is wrong")
-    return header, payload[: header.size]
+    return header
 
 
 def head_size(opening: bytes) -> int:
@@ -87,6 +111,8 @@ def head_size(opening: bytes) -> int:
 
 def parse(head: bytes) -> Header:
     """Read a header without verifying the record."""
+    if len(head) > _MAX_VALUES and sum(map(head.count, b",[{")) > _MAX_VALUES:
+        raise RecordError("its header is unreadable (too many values)")
     try:
         fields = json.loads(head[_LENGTH_BYTES:])
         metadata = fields["__metadata__"]
@@ -108,7 +134,8 @@ def _tensor(start: int, stop: int) -> dict[str, object]:
     return {"dtype": "U8", "shape": [stop - start], "data_offsets": [start, stop]}
 
 
-def _checksum(head: bytes, payload: Bytes) -> bytes:
+def _checksum(head: bytes, payload: Iterable[bytes | memoryview]) -> bytes:
     state = xxhash.xxh3_128(head[: _CHECKSUM.start] + _BLANK + head[_CHECKSUM.stop :])
-    state.update(payload.data)
+    for block in payload:
+        state.update(block)
     return state.hexdigest().encode()

@@ -17,6 +17,7 @@ from pathlib import Path
 
 _RECORD = re.compile(r"([0-9a-f]{32})\.safetensors")
 _PARTIAL = re.compile(r"([0-9a-f]{32})\.part")
+_CAP = re.compile(rb"[1-9]\d{6,18}\r?\n")
 
 
 class Folder:
@@ -38,6 +39,9 @@ class Folder:
 
     def partial(self, name: bytes) -> str:
         return f"{self._incoming}/{name.hex()}.part"
+
+    def index_files(self) -> list[str]:
+        return [f"{self.index}{suffix}" for suffix in ("", "-wal", "-shm", "-journal")]
 
     def record_names(self) -> set[bytes]:
         return _names(self.records, _RECORD)
@@ -61,10 +65,13 @@ class Folder:
             return False
 
     def read_cap(self) -> int | None:
+        """None if the file is missing, or is not as `write_cap` left it. A part of the number would evict too much."""
         try:
-            return int(self._cap.read_bytes())
-        except (FileNotFoundError, ValueError):
+            with opened(self._cap) as fd:
+                text = os.read(fd, 32)
+        except FileNotFoundError:
             return None
+        return int(text) if _CAP.fullmatch(text) else None
 
     def write_cap(self, cap: int) -> None:
         """The cap has a file of its own, so that it outlives a damaged index. Call this under `locked`."""

@@ -1,0 +1,94 @@
+"""Put the results of `kvkeep.operations` into words."""
+
+import json
+import os
+import time
+from dataclasses import asdict
+from typing import Any
+
+from kvkeep.cli.console import MistakeError, stderr, write
+from kvkeep.cli.progress import Meter
+from kvkeep.host.sizes import format_size
+from kvkeep.operations import clear, doctor, status, verify
+
+
+def show_status(settings: dict[str, Any], as_json: bool) -> None:
+    with Meter("Reading records") as meter:
+        found = status(progress=meter, **settings)
+    cap = "" if found.cap is None else f"; its cap is {format_size(found.cap)}"
+    absent = "" if os.path.exists(found.folder) else ", and does not exist yet"
+    lines = [f"{found.folder} keeps {_amount(found.chunks, found.bytes)}{cap}{absent}."]
+    if found.models:
+        lines += ["", f"{'Size':>10}  {'Chunks':>9}  {'Last saved':<16}  Model"]
+    for kept in found.models:
+        saved = time.strftime("%Y-%m-%d %H:%M", time.localtime(kept.last_saved))
+        lines.append(f"{format_size(kept.bytes):>10}  {kept.chunks:>9,}  {saved}  {kept.model or '(no name)'}")
+    if found.unreadable:
+        lines.append(f"Unreadable: {found.unreadable:,}. `kvkeep verify --repair` removes them.")
+    _show(asdict(found), lines + _newer(found.newer_format), as_json)
+
+
+def show_verification(settings: dict[str, Any], repair: bool, as_json: bool) -> bool:
+    """Returns whether no damage remains."""
+    with Meter("Checking records") as meter:
+        found = verify(repair=repair, progress=meter, **settings)
+    lines = [f"{'Removed' if each.removed else 'Damaged'}: {each.path}: {each.cause}." for each in found.damage]
+    lines.append(f"Checked {_amount(found.checked, found.bytes)} of {found.folder}: {found.damaged:,} damaged.")
+    if not found.sound:
+        lines.append("Remove what remains by hand." if repair else "`kvkeep verify --repair` removes the damage.")
+    _show(asdict(found), lines + _newer(found.newer_format), as_json)
+    return found.sound
+
+
+def show_clearing(settings: dict[str, Any], model: str | None, yes: bool, as_json: bool) -> None:
+    meter = Meter("Records")
+
+    def confirm(folder: str, chunks: int) -> bool:
+        meter.close()
+        what = _printable(f"{_chunks(chunks)} from {folder}")
+        if not os.isatty(0):
+            raise MistakeError(f"this would remove {what}, and there is no terminal to ask on. Add --yes")
+        stderr.print(f"Remove {what}? [y/N] ", end="")
+        try:
+            return input().strip().lower() in ("y", "yes")
+        except EOFError:
+            return False
+
+    with meter:
+        cleared = clear(model, confirm=None if yes else confirm, progress=meter, **settings)
+    _show(asdict(cleared), [f"Removed {_amount(cleared.chunks, cleared.bytes)} from {cleared.folder}."], as_json)
+
+
+def show_findings(settings: dict[str, Any], as_json: bool) -> bool:
+    """Returns whether none of them is a problem."""
+    findings = doctor(**settings)
+    width = max(len(finding.name) for finding in findings)
+    lines = []
+    for finding in findings:
+        lines.append(f"{finding.level:<7}  {finding.name:<{width}}  {finding.detail}")
+        if finding.fix:
+            lines.append(f"{'':<7}  {'':<{width}}  Fix: {finding.fix}")
+    healthy = all(finding.level != "problem" for finding in findings)
+    _show({"ok": healthy, "findings": [asdict(finding) for finding in findings]}, lines, as_json)
+    return healthy
+
+
+def _show(fields: dict[str, Any], lines: list[str], as_json: bool) -> None:
+    write("".join(f"{line}\n" for line in ([json.dumps(fields)] if as_json else map(_printable, lines))))
+
+
+def _printable(text: str) -> str:
+    """A model's label or a folder's name must not reach the terminal as a control sequence."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
+def _chunks(count: int) -> str:
+    return f"{count:,} chunk{'s' * (count != 1)}"
+
+
+def _amount(chunks: int, size: int) -> str:
+    return f"{_chunks(chunks)} ({format_size(size)})" if chunks else "nothing"
+
+
+def _newer(count: int) -> list[str]:
+    return [f"Written by a newer kvkeep, and left alone: {count:,}."] if count else []

@@ -1,0 +1,14 @@
+"""Find what would make kvkeep slow or useless on this host, and say how to put it right."""
+
+from typing import Any
+
+from kvkeep.operations.checks.finding import Finding
+from kvkeep.settings import load_settings
+
+
+def doctor(**settings: Any) -> list[Finding]:
+    """Try the memory, the disk tier and the versions that an engine with these settings would meet."""
+    from kvkeep.operations.checks import disk, memory, versions  # The other operations start sooner without these.
+
+    chosen = load_settings(**settings)
+    return [finding for area in (memory, disk, versions) for finding in area.check(chosen)]

@@ -1,0 +1,65 @@
+"""Take records out of a folder that engines may be using."""
+
+import contextlib
+import os
+import sqlite3
+from collections.abc import Sequence
+
+from kvkeep.operations.scanning import Progress
+from kvkeep.tiers.disk.folder import Folder, remove
+
+_BATCH = 256
+"""Rows deleted in one transaction, so that engines get their turn."""
+_LOCK_SECONDS = 2.0
+
+
+def remove_files(folder: Folder, names: Sequence[bytes], progress: Progress | None = None) -> list[int]:
+    """Returns the size of each record that it removed."""
+    sizes = []
+    for done, name in enumerate(names, 1):
+        with contextlib.suppress(FileNotFoundError, IsADirectoryError):
+            size = os.lstat(folder.record(name)).st_size
+            os.unlink(folder.record(name))
+            sizes.append(size)
+        if progress is not None:
+            progress(done, len(names))
+    return sizes
+
+
+def forget(folder: Folder, names: Sequence[bytes]) -> None:
+    """Give the room of removed records back at once. If the index is out of reach, engines find out by themselves."""
+    if not names or not folder.index.exists():
+        return
+    from kvkeep.tiers.disk.database import Database  # It brings numpy, which would slow every command's start.
+
+    database = Database(folder, folder.read_cap() or 0, _LOCK_SECONDS)
+    with contextlib.closing(database), contextlib.suppress(OSError):
+        for start in range(0, len(names), _BATCH):
+            with database.writing() as index:
+                for name in names[start : start + _BATCH]:
+                    if not os.path.lexists(folder.record(name)):  # An engine may have saved it again.
+                        index.remove(name)
+
+
+def index_damage(folder: Folder) -> str | None:
+    """What SQLite finds wrong with the index. One that is missing or busy is not damaged."""
+    try:
+        connection = sqlite3.connect(f"{folder.index.as_uri()}?mode=rw", uri=True, timeout=_LOCK_SECONDS)
+        with contextlib.closing(connection):
+            connection.text_factory = lambda text: text.decode(errors="replace")
+            (verdict,) = connection.execute("PRAGMA integrity_check(1)").fetchone()
+    except UnicodeDecodeError:  # SQLite's message quotes the damaged text.
+        return "its schema is malformed"
+    except sqlite3.Error as error:
+        damaged = error.sqlite_errorcode & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
+        return str(error) if damaged else None
+    return None if verdict == "ok" else str(verdict).splitlines()[-1]
+
+
+def remove_index(folder: Folder) -> None:
+    """Running engines notice, and the first of them builds a new one."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(FileNotFoundError):  # With no folder to lock, no engine is creating an index.
+            stack.enter_context(folder.locked(_LOCK_SECONDS))
+        for path in folder.index_files():
+            remove(path)
