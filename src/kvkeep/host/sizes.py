@@ -1,7 +1,7 @@
 """Sizes as people type and read them."""
 
 import re
-from decimal import Decimal
+from fractions import Fraction
 
 _SIZE = re.compile(r"(\d+(?:_\d+)*(?:\.\d*)?|\.\d+)\s*(?:([kmgtp])(i?))?(b?)", re.IGNORECASE | re.ASCII)
 _PREFIXES = "kmgtp"
@@ -17,7 +17,7 @@ def parse_size(value: object) -> int:
     if match is None:
         raise ValueError(f"{value!r} is not a size")
     number, prefix, binary, unit = match.groups()
-    amount = Decimal(number)
+    amount = Fraction(number)
     if prefix:
         amount *= (1024 if binary else 1000) ** (_PREFIXES.index(prefix.lower()) + 1)
     elif not unit and 0 < amount < 1 << 20:

@@ -1,0 +1,77 @@
+"""The public interface, one fact a line. `python -m tests.compatibility.interface` pins it as it is now."""
+
+import dataclasses
+import functools
+import inspect
+from pathlib import Path
+
+import typer
+
+import kvkeep
+from kvkeep import operations
+from kvkeep.cli.app import app
+from kvkeep.integrations.transformers.attachment import Attachment
+from kvkeep.integrations.transformers.call import Report
+from kvkeep.integrations.transformers.engine.engine import Completion
+from kvkeep.operations.checks.finding import Finding
+from kvkeep.operations.clearing import Cleared
+from kvkeep.operations.survey import Kept, Status
+from kvkeep.operations.verification import Damage, Verification
+from kvkeep.settings import Settings
+from kvkeep.store.stats import Stats
+
+PINNED = Path(__file__).with_name("interface.txt")
+RESULTS = (Attachment, Report, Completion, Stats, Status, Kept, Verification, Damage, Cleared, Finding)
+"""Users get these and do not build them."""
+
+_PROTOCOLS = ("__enter__", "__len__", "__iter__")
+
+
+def facts():
+    for module in (kvkeep, operations):
+        for name in module.__all__:
+            thing, label = getattr(module, name), f"{module.__name__}.{name}"
+            if inspect.isclass(thing) and issubclass(thing, Exception):
+                yield f"{label} is a {thing.__base__.__name__}"
+            else:
+                yield from _call(label, thing)
+                yield from _members(label, thing) if inspect.isclass(thing) else ()
+    for result in RESULTS:
+        yield from _members(result.__name__, result)
+    yield from (f"setting {name}={field.default!r}" for name, field in Settings.model_fields.items())
+    for name, command in typer.main.get_command(app).commands.items():
+        yield f"kvkeep {name} needs {[parameter.name for parameter in command.params if parameter.required]}"
+        for parameter in command.params:
+            yield from (f"kvkeep {name} {flag}" for flag in parameter.opts if flag.startswith("-"))
+
+
+def _members(label, kind):
+    for field in dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ():
+        if not field.name.startswith("_"):
+            yield f"{label}.{field.name}"
+    for name, member in inspect.getmembers(kind):
+        if name.startswith("_") and name not in _PROTOCOLS:
+            continue
+        if isinstance(member, property | functools.cached_property):
+            yield f"{label}.{name}"
+        elif inspect.isroutine(member):
+            yield from _call(f"{label}.{name}", member)
+
+
+def _call(label, function):
+    """One line names all that a call needs, so a new parameter passes only if it has a default and moves no other."""
+    parameters = [each for each in inspect.signature(function).parameters.values() if each.name != "self"]
+    needs = []
+    for position, each in enumerate(parameters):
+        name = f"{each.name}=" if each.kind == each.KEYWORD_ONLY else f"{position}:{each.name}"
+        if each.kind in (each.VAR_KEYWORD, each.VAR_POSITIONAL):
+            yield f"{label} takes {'*' if each.kind == each.VAR_POSITIONAL else '**'}"
+        elif each.default is each.empty:
+            needs.append(name)
+        else:
+            yield f"{label} takes {name.rstrip('=')}={each.default!r}"
+    yield f"{label}({', '.join(needs)})"
+
+
+if __name__ == "__main__":
+    PINNED.write_text("".join(f"{fact}\n" for fact in sorted(set(facts()))))
