@@ -8,6 +8,7 @@ import pytest
 
 from kvkeep.operations import doctor
 from kvkeep.operations.checks import memory, versions
+from tests.support.servers import Valkey
 
 
 def finding(name, **settings):
@@ -20,7 +21,7 @@ def test_it_covers_each_area_and_passes_here(kvkeep, store):
     code, out, _ = kvkeep("doctor", "--json")
     names = {each["name"] for each in json.loads(out)["findings"]}
     assert (code, json.loads(out)["ok"]) == (0, True)
-    assert names >= {"memory", "huge pages", "pinning", "disk", "disk space", "direct I/O", "versions", "transformers"}
+    assert names >= {"memory", "huge pages", "pinning", "disk", "disk space", "direct I/O", "pool", "versions"}
 
 
 def test_a_problem_comes_with_its_fix_and_status_1(kvkeep):
@@ -106,3 +107,15 @@ def test_versions(monkeypatch, package, version, name, level, words):
     monkeypatch.setattr(versions, "_installed", lambda asked: version if asked == package else installed(asked))
     found = finding(name)
     assert (found.level, words in found.detail) == (level, True)
+
+
+@pytest.mark.slow
+def test_the_pool(kvkeep):
+    with Valkey(requirepass="SECRET", maxmemory_policy="noeviction") as server:
+        url = server.url.replace("//", "//:SECRET@")
+        code, out, _ = kvkeep("doctor", "--pool", url)
+        assert (code, "answers" in out, "Fix: Set maxmemory-policy allkeys-lru." in out) == (0, True, True)
+        assert "SECRET" not in out
+        assert "refuses these settings" in finding("pool", pool=server.url).detail
+        server.kill()
+        assert "Start the server" in finding("pool", pool=url).fix
