@@ -1,6 +1,6 @@
 """What the store asks of a device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 from kvkeep.core.layout import Layout
@@ -46,3 +46,21 @@ class Fence(Protocol):
 
     def wait(self, seconds: float) -> bool:
         """Whether the work finished within `seconds`."""
+
+
+class BoundFence(Fence, Protocol):
+    """One job's own fence, on a device that replaces its buffers. The engine's fence then has `bind(check)`.
+
+    `check` raises once the job has been stopped, which ends any wait in its copies.
+    """
+
+    def snapshot(self, sources: Sequence[Placement]) -> bool:
+        """Resolve the live buffers, and start copying out of them. Whether that leaves no need for the pages."""
+
+    def close(self) -> None:
+        """The job's copies have ended."""
+
+
+def bind(fence: Fence, check: Callable[[], None]) -> BoundFence | None:
+    bound: BoundFence | None = fence.bind(check) if hasattr(fence, "bind") else None
+    return bound

@@ -1,6 +1,8 @@
 """`PagedCache`: a block of device memory as pages, with prefix reuse, on top of a store."""
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self
 
@@ -19,6 +21,7 @@ from kvkeep.paged.sequence import Sequence
 from kvkeep.store.store import Store
 
 if TYPE_CHECKING:
+    import jax
     import torch
 
 DEFAULT_PRIORITY = 50
@@ -29,8 +32,9 @@ Saving = Literal["eager", "on_eviction"]
 class PagedCache:
     """Owns `device_size` bytes of pages. Call it from one thread: the one that issues the model's work.
 
-    `namespace` must cover all that decides the bytes besides the tokens, as for `Keys`. `device` is a torch device, or
-    a function that makes an arena. The other keywords are the settings of a store of its own, unless given a `store`.
+    `namespace` must cover all that decides the bytes besides the tokens, as for `Keys`. `device` is a torch device,
+    `JaxPages`, or a function that makes an arena. The other keywords are the settings of a store of its own, unless
+    given a `store`.
     """
 
     def __init__(
@@ -46,7 +50,7 @@ class PagedCache:
         store: Store | None = None,
         **settings: Any,
     ) -> None:
-        geometry = _plan(layout, device_size)
+        geometry = _plan(layout, device_size, device)
         if save not in ("eager", "on_eviction"):
             raise SettingsError(f"save: {save!r} is not one of eager, on_eviction. Example: eager")
         if store is not None and settings:
@@ -69,10 +73,15 @@ class PagedCache:
 
     def tensor(self, group: int, segment: int, dtype: "torch.dtype", shape: tuple[int, ...] = (-1,)) -> "torch.Tensor":
         """One segment of all of a group's pages, shaped [page, *shape]. Touch only pages that a table lists."""
-        self._check_open()
-        arena: Any = self._pool.arena
+        arena = self._arena("segments", "tensor() is for pages on a torch device; on JAX, use arrays()")
         pages: torch.Tensor = arena.segments[group][segment].view(dtype).unflatten(1, shape)
         return pages
+
+    def arrays(self) -> "AbstractContextManager[list[list[jax.Array]]]":
+        """The live arrays of `JaxPages`, by set. Dispatch a step in the block, and store its results in the list."""
+        arena = self._arena("arrays", "arrays() is for JaxPages; on a torch device, use tensor()")
+        held: AbstractContextManager[list[list[jax.Array]]] = arena.arrays()
+        return held
 
     def prompt(
         self,
@@ -157,6 +166,12 @@ class PagedCache:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _arena(self, needed: str, otherwise: str) -> Any:
+        self._check_open()
+        if not hasattr(self._pool.arena, needed):
+            raise TypeError(otherwise)
+        return self._pool.arena
+
     def _hashed(self, tokens: Tokens | Prompt) -> Prompt:
         self._check_open()
         return tokens if isinstance(tokens, Prompt) else self.prompt(tokens)
@@ -183,8 +198,12 @@ def read_device_size(device_size: int | str) -> int:
         raise SettingsError(f"device_size: {error}. Example: 1GiB") from None
 
 
-def _plan(layout: Layout, device_size: int | str) -> Geometry:
-    geometry = Geometry.plan(layout, read_device_size(device_size))
+def _plan(layout: Layout, device_size: int | str, device: object) -> Geometry:
+    size = read_device_size(device_size)
+    geometry = Geometry.plan(layout, size)
+    if hasattr(device, "slab_bytes"):  # Its slabs are not one stretch of bytes, and cost more or less than that.
+        slab = device.slab_bytes(geometry)
+        geometry = replace(geometry, slabs=size // slab, slab_bytes=slab)
     if geometry.slabs < len(layout.groups):
         least = enough(geometry.slab_bytes * len(layout.groups))
         raise SettingsError(f"device_size: {device_size!r} does not hold one page of each group. Example: {least}")

@@ -7,16 +7,18 @@ from itertools import groupby
 from typing import NamedTuple
 
 from kvkeep.core.deadlines import allowance
+from kvkeep.core.keys import Key
 from kvkeep.core.lease import Lease
 from kvkeep.core.placement import Span
 from kvkeep.paged.arena import Arena
 from kvkeep.paged.index import Page, PageIndex
 from kvkeep.paged.prompt import Prompt
 from kvkeep.store.store import Store
-from kvkeep.store.tickets import Load, Ticket
+from kvkeep.store.tickets import Load, Save, Ticket
 
 _PATIENCE = 1 / 4
 """The share of `timeout` for which a page that is needed waits for its save, beyond the time for its bytes."""
+_POLL_SECONDS = 0.001
 _BURST = 256
 """Saves to start before waiting for them, well below the number at which the store drops them."""
 
@@ -41,6 +43,8 @@ class Copies:
         self.has_tiers = store.room > 0
         self.chunk_tokens = arena.layout.chunk_tokens(store.settings.chunk_tokens)
         self.in_flight: list[Copy] = []
+        self._travelling: list[tuple[Save, set[Key]]] = []
+        """Saves that have let go of their pages before any tier has them, as a device that takes snapshots allows."""
         self._arena = arena
         self._groups = arena.layout.groups
         self._index = index
@@ -76,6 +80,8 @@ class Copies:
 
     def load(self, prompt: Prompt, runs: list[Run], seconds: float | None = None) -> Copy:
         """Start filling unlisted pages. `collect` lists those that arrive."""
+        if self._travelling:
+            self._await_saves(_keys(prompt, runs))
         ticket = self.store.load(prompt.keys, _spans(runs), fence=self._arena.fence(), lease=Lease(), timeout=seconds)
         return self._lease(Copy(ticket, prompt, runs))
 
@@ -107,6 +113,9 @@ class Copies:
                 continue
             for page in copy.pages():
                 page.copies -= 1
+            if isinstance(copy.ticket, Save) and not copy.ticket.visible:
+                self._travelling = [entry for entry in self._travelling if not entry[0].visible]
+                self._travelling.append((copy.ticket, _keys(copy.prompt, copy.runs)))
             if isinstance(copy.ticket, Load):
                 for group, first, pages in copy.runs:
                     arrived = copy.ticket.present[group][first : first + len(pages)]
@@ -115,6 +124,14 @@ class Copies:
                     ):
                         self._index.publish(copy.prompt, group, at, run)
         self.in_flight = running
+
+    def _await_saves(self, keys: set[Key]) -> None:
+        """A sequence may resume right after its eviction. A save that is waited for in vain gets no second wait."""
+        saves = [save for save, theirs in self._travelling if not keys.isdisjoint(theirs)]
+        deadline = time.monotonic() + allowance(self.store.settings.timeout / 2, sum(save.size for save in saves))
+        while not all(save.visible for save in saves) and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+        self._travelling = [entry for entry in self._travelling if not entry[0].visible and entry[0] not in saves]
 
     def _end(self, copies: list[Copy]) -> None:
         size = sum(self._groups[group].page_bytes * len(pages) for copy in copies for group, _, pages in copy.runs)
@@ -149,6 +166,10 @@ def present_runs(first: int, pages: Sequence[Page | None]) -> Iterator[tuple[int
         if stretch[0] is not None:
             yield first, list(filter(None, stretch))
         first += len(stretch)
+
+
+def _keys(prompt: Prompt, runs: list[Run]) -> set[Key]:
+    return {key for group, at, pages in runs for key in prompt.keys.pages(group, range(at, at + len(pages)))}
 
 
 def _spans(runs: list[Run]) -> list[Span]:

@@ -11,7 +11,7 @@ from kvkeep.store.jobs import Ended, Found, JobId, Loaded, LoadJob, LookupJob, R
 from kvkeep.store.load_run import LoadRun
 from kvkeep.store.lookup_run import LookupRun
 from kvkeep.store.rank import Rank, Replica
-from kvkeep.store.runs import Run
+from kvkeep.store.runs import CopyRun, Run
 from kvkeep.store.save_run import SaveRun
 from kvkeep.store.workers import Alarms
 from kvkeep.tiers.base import Tier
@@ -47,7 +47,10 @@ class Mover:
 
     def copy(self, job: LoadJob | SaveJob, fence: Fence) -> None:
         """Start a load or a save. The compute thread records `fence` after the pages' last reader and writer."""
-        self._start(job.id, self._copy_run(job, fence))
+        run = self._copy_run(job, fence)
+        if isinstance(job, SaveJob):
+            run.snapshot([keep.placement for keep in job.keeps if keep.placement])
+        self._start(job.id, run)
 
     def refuse(self, job: LoadJob | SaveJob, fence: Fence, reason: str) -> None:
         """Answer a job without copying anything."""
@@ -72,7 +75,7 @@ class Mover:
         self._rank.close()
         self._alarms.close()
 
-    def _copy_run(self, job: LoadJob | SaveJob, fence: Fence) -> Run:
+    def _copy_run(self, job: LoadJob | SaveJob, fence: Fence) -> CopyRun:
         if isinstance(job, LoadJob):
             return LoadRun(self._rank, job, fence, self._relay)
         return SaveRun(self._rank, job, fence, self._relay)

@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import TypeVar
 
-from kvkeep.devices.base import Device, Fence
+from kvkeep.core.placement import Placement
+from kvkeep.devices.base import Device, Fence, bind
 from kvkeep.store.gate import Gate, ShutError
 from kvkeep.store.jobs import Chunk, Result
 from kvkeep.store.rank import Rank, WatchedTier
@@ -125,9 +126,18 @@ class CopyRun(Run):
 
     def __init__(self, rank: Rank, seconds: float, fence: Fence, report: Callable[[Result], None]) -> None:
         super().__init__(rank, seconds, report)
-        self._fence: Fence | None = fence
+        self._bound = bind(fence, self._check)
+        self._fence: Fence | None = self._bound or fence
+        self._needs_pages = True
         self._layout, self._pinner = fence.device.layout, fence.device.pinner
         self._pages = Gate(self._release_pages)
+
+    def snapshot(self, sources: Sequence[Placement]) -> None:
+        """On the submitting thread, before `start`. If the device can set all the pages aside, their lease ends now."""
+        with self._surviving():
+            if self._bound is not None and self._bound.snapshot(sources):
+                self._needs_pages = False
+                self._pages_released()
 
     @contextlib.contextmanager
     def _device(self) -> Iterator[Device]:
@@ -145,8 +155,16 @@ class CopyRun(Run):
         return pages * self._layout.groups[group].page_bytes
 
     def _release_pages(self) -> None:
-        self._fence = None  # Tasks that are still queued must not keep an engine's tensors alive.
-        self._pages_released()
+        if self._bound is not None:
+            with self._surviving():
+                self._bound.close()
+        self._fence = self._bound = None  # Tasks that are still queued must not keep an engine's tensors alive.
+        if self._needs_pages:
+            self._pages_released()
+
+    def _check(self) -> None:
+        if self._pages.is_shut:
+            raise ShutError
 
     def _pages_released(self) -> None:
         raise NotImplementedError

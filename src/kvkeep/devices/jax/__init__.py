@@ -1,0 +1,1 @@
+"""Pages held in JAX arrays, which every step donates and replaces."""

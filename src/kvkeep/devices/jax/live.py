@@ -1,0 +1,82 @@
+"""An engine's arrays as they are now. No handle is kept, since the next step would retire it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from kvkeep.core.layout import Layout
+from kvkeep.devices.jax.banks import Bank, Piece, find_banks
+from kvkeep.devices.jax.staging import PIECES, Inward, Outward
+from kvkeep.devices.jax.turns import Check, Turns, never
+from kvkeep.host.memory import allocate
+
+Get = Callable[[int], Sequence[jax.Array]]
+Put = Callable[[int, list[jax.Array]], object]
+
+
+class LiveArrays:
+    """`get` and `put` are called only in a turn, so never between a step's donation and its assignment."""
+
+    def __init__(self, layout: Layout, get: Get, put: Put, axis: int, staging: int) -> None:
+        self.layout = layout
+        self._get, self._put = get, put
+        self.turns = Turns()
+        self.banks = [
+            bank
+            for index, group in enumerate(layout.groups)
+            for bank in find_banks(index, group, get(index), axis, staging // PIECES)
+        ]
+        self.outward = Outward(staging)
+        self.inward = Inward(max(bank.programs[-1].rows * bank.size for bank in self.banks))
+        for bank in self.banks:
+            # Loading no pages shows a wrong `put` now. It also commits the arrays to their devices, which would
+            # otherwise make the engine compile its step again after the first load.
+            piece = Piece(bank)
+            self.scatter(piece, piece.programs.upload(piece.staging(allocate(piece.size))), never)
+        self.check()
+
+    def page_count(self, group: int) -> int:
+        return min(bank.kind.shape[bank.kind.axis] for bank in self.banks if bank.group == group)
+
+    def current(self, bank: Bank) -> list[jax.Array]:
+        return list(self._get(bank.group))[bank.members]
+
+    def replace(self, bank: Bank, successors: list[jax.Array]) -> None:
+        arrays = list(self._get(bank.group))
+        arrays[bank.members] = successors
+        self._put(bank.group, arrays)
+
+    def scatter(self, piece: Piece, uploaded: Any, check: Check) -> jax.Array:
+        """Donate a bank's arrays, and give the engine their successors. Returns a token that is ready when they are."""
+        numbers = piece.numbers()
+        with self.turns.take(check):
+            check()
+            arrays, token = piece.programs.scatter(self.current(piece.bank), uploaded, numbers)
+            self.replace(piece.bank, arrays)
+        return token
+
+    def is_ready(self, check: Check) -> bool:
+        with self.turns.take(check):
+            return all(array.is_ready() for bank in self.banks for array in self.current(bank))
+
+    def check(self) -> None:
+        """Raise here, on the engine's thread, what a worker could only turn into a miss."""
+        with self.turns.take():
+            for bank in self.banks:
+                arrays, kind = self.current(bank), bank.kind
+                if len(arrays) != bank.count:
+                    raise ValueError(f"group {bank.group} no longer has as many arrays as segments")
+                for at, array in enumerate(arrays, bank.members.start):
+                    if array.is_deleted():
+                        raise ValueError(
+                            f"array {at} of group {bank.group} has been donated; `get` must return what the latest "
+                            "step returned, or what `put` was given since"
+                        )
+                    if (array.shape, array.dtype) != (kind.shape, kind.dtype) or not (
+                        array.sharding == kind.sharding or array.sharding.is_equivalent_to(kind.sharding, array.ndim)
+                    ):
+                        raise ValueError(
+                            f"array {at} of group {bank.group} was {kind.dtype}{list(kind.shape)} on {kind.sharding}, "
+                            f"and is now {array.dtype}{list(array.shape)} on {array.sharding}"
+                        )

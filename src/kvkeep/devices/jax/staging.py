@@ -1,0 +1,90 @@
+"""The bounded memory that pieces pass through. It is used again and again, because fresh memory is slow."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import jax
+
+from kvkeep.devices.jax.programs import Programs
+from kvkeep.devices.jax.turns import Check, poll
+from kvkeep.host.memory import Bytes, allocate
+
+PIECES = 16
+"""The staging size is this many pieces. JAX blocks a thread that queues 32 programs, so there must not be more."""
+_INWARD_PIECES = 8
+
+
+class Outward:
+    """Device buffers for gathers. One whose gather is still queued can be donated to the next like any other."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._lock = threading.Lock()
+        self._idle: list[tuple[Programs, jax.Array]] = []
+        self.allocated = 0
+        self.snapshots = threading.Semaphore(PIECES)
+        """Pieces that may wait for a worker. Those that workers gather themselves are bounded by their number."""
+
+    def take(self, programs: Programs) -> jax.Array:
+        with self._lock:
+            for at in reversed(range(len(self._idle))):
+                if self._idle[at][0] is programs:
+                    return self._idle.pop(at)[1]
+            self.allocated += _bytes(programs)
+            while self._idle and self.allocated > self._size:
+                self.allocated -= _bytes(self._idle.pop(0)[0])
+        try:
+            blank: jax.Array = programs.blank()
+        except BaseException:
+            self.give_back(programs, None)
+            raise
+        return blank
+
+    def give_back(self, programs: Programs, buffer: jax.Array | None) -> None:
+        """With None, the buffer was lost to an error."""
+        with self._lock:
+            if buffer is None:
+                self.allocated -= _bytes(programs)
+            else:
+                self._idle.append((programs, buffer))
+
+
+@dataclass(eq=False)
+class Upload:
+    memory: Bytes
+    reader: jax.Array | None = None
+    """JAX may read the memory until this is ready."""
+
+
+class Inward:
+    """Host buffers for scatters. They are not the store's, so a queued scatter holds up no lease."""
+
+    def __init__(self, size: int) -> None:
+        self._lock = threading.Lock()
+        self._idle = [Upload(allocate(size)) for _ in range(_INWARD_PIECES)]
+
+    @contextlib.contextmanager
+    def borrow(self, check: Check) -> Iterator[Upload]:
+        taken: list[Upload] = []
+        poll(lambda: self._take(taken), check)
+        try:
+            yield taken[0]
+        finally:
+            with self._lock:
+                self._idle += taken
+
+    def _take(self, taken: list[Upload]) -> bool:
+        with self._lock:
+            for upload in reversed(self._idle):  # The latest is the likeliest to be in the processor's cache.
+                if upload.reader is None or upload.reader.is_ready():
+                    self._idle.remove(upload)
+                    upload.reader = None
+                    taken.append(upload)
+                    return True
+        return False
+
+
+def _bytes(programs: Programs) -> int:
+    return int(programs.outward.size * programs.outward.dtype.itemsize)

@@ -1,0 +1,175 @@
+"""One job's copies.
+
+    save    live arrays --gather--> device staging --(pinned host memory)--> chunks
+    load    chunks --> host staging --scatter, with donation--> new arrays, for the engine
+
+XLA orders a program after the writers of its inputs, and a donation after their readers. So a copy is ordered, and safe
+from later steps, from the moment that it is dispatched on the live arrays, and any wait for it can be given up.
+"""
+
+import contextlib
+import functools
+from collections import deque
+from collections.abc import Generator, Mapping, Sequence
+
+import jax
+import numpy as np
+from jax.sharding import Sharding
+
+from kvkeep.core.placement import Placement
+from kvkeep.devices.base import Move
+from kvkeep.devices.jax.banks import Piece
+from kvkeep.devices.jax.live import LiveArrays
+from kvkeep.devices.jax.programs import has_host_memory
+from kvkeep.devices.jax.turns import Check, poll, within
+from kvkeep.host.memory import Bytes
+
+_SNAPSHOT_PATIENCE = 0.25
+"""Seconds that submitting waits for another thread's turn to end. After that, workers gather the pages."""
+_AHEAD = 2
+"""Gathers that a worker has in flight."""
+
+
+class Gathered:
+    """A piece on its way to the host."""
+
+    def __init__(self, live: LiveArrays, piece: Piece, check: Check) -> None:
+        self.piece, self._outward = piece, live.outward
+        programs, numbers = piece.programs, piece.numbers()
+        with live.turns.take(check):
+            arrays = live.current(piece.bank)
+            blank = self._outward.take(programs)
+            try:
+                self.staging: jax.Array = programs.gather(blank, arrays, numbers)
+                host = _pinned(programs.outward.sharding)
+                self._result: jax.Array = self.staging if host is None else jax.device_put(self.staging, host)
+            except BaseException:
+                self._outward.give_back(programs, None)
+                raise
+
+    def read(self, chunks: Mapping[int, Sequence[Bytes]], check: Check) -> None:
+        """Fill the parts of the placements that `chunks` has. Of a shard's replicas, only the first is read."""
+        piece, bank = self.piece, self.piece.bank
+        parts = [(chunk, slots, rows) for at, slots, rows in piece.parts for chunk in chunks.get(at, ())]
+        if not parts:
+            return
+        poll(self._result.is_ready, check)
+        for staged in self._result.addressable_shards:
+            if (shard := bank.kind.shards.get(staged.device)) is None:
+                continue
+            source = bank.words(np.asarray(staged.data)).reshape(-1, piece.programs.rows, *bank.kind.shard_page_shape)
+            for chunk, slots, rows in parts:
+                target = bank.view(chunk)[(slice(None), slots, *shard.within)]
+                if bank.kind.shard_pages == bank.kind.shape[bank.kind.axis]:
+                    target[...] = source[:, rows]
+                else:
+                    ours = [shard.pages.start <= page < shard.pages.stop for page in piece.pages[rows]]
+                    target[:, ours] = source[:, rows][:, ours]
+
+    def close(self) -> None:
+        """A buffer that holds a failed step's error would pass it on to every gather that it is donated to."""
+        staging: jax.Array | None = self.staging
+        try:
+            if self.staging.is_ready():
+                self.staging.block_until_ready()
+        except jax.errors.JaxRuntimeError:
+            staging = None
+        self._outward.give_back(self.piece.programs, staging)
+
+
+class Transfer:
+    """The fence and the device of one job. `check` raises once the job has been stopped."""
+
+    pinner = None
+
+    def __init__(self, live: LiveArrays, check: Check) -> None:
+        self.layout = live.layout
+        self._live, self._check = live, check
+        self._snapshots: list[Gathered] = []
+        self._taken: dict[Placement, int] = {}
+        self._is_leased = True
+
+    @property
+    def device(self) -> "Transfer":
+        return self
+
+    def page_count(self, group: int) -> int:
+        return self._live.page_count(group)
+
+    def fence(self) -> "Transfer":
+        return self
+
+    def wait(self, seconds: float) -> bool:
+        """No thread need wait: the arrays order the copies."""
+        return True
+
+    def snapshot(self, sources: Sequence[Placement]) -> bool:
+        pieces, patience = self._pieces(sources), within(_SNAPSHOT_PATIENCE)
+        with contextlib.suppress(TimeoutError), self._live.turns.take(patience) if pieces else contextlib.nullcontext():
+            for piece in pieces:
+                if not self._live.outward.snapshots.acquire(blocking=False):
+                    break
+                try:
+                    self._snapshots.append(Gathered(self._live, piece, self._check))
+                except BaseException:
+                    self._live.outward.snapshots.release()
+                    raise
+        left = {part.placement for piece in pieces[len(self._snapshots) :] for part in piece.parts}
+        self._taken = {source: at for at, source in enumerate(sources) if at not in left}
+        self._is_leased = bool(left)
+        return not left
+
+    def close(self) -> None:
+        while self._snapshots:
+            self._snapshots.pop().close()
+            self._live.outward.snapshots.release()
+
+    def to_host(self, moves: Sequence[Move]) -> None:
+        taken: dict[int, list[Bytes]] = {}
+        for chunk, placement in moves:
+            if placement in self._taken:  # Two chunks have the same one if an engine lists a page twice.
+                taken.setdefault(self._taken[placement], []).append(chunk)
+        for snapshot in self._snapshots:
+            snapshot.read(taken, self._check)
+        rest = [move for move in moves if move.placement not in self._taken]
+        assert self._is_leased or not rest
+        chunks = {at: [move.chunk] for at, move in enumerate(rest)}
+        with contextlib.closing(self._gathering([move.placement for move in rest])) as gathers:
+            for gathered in gathers:
+                gathered.read(chunks, self._check)
+
+    def to_device(self, moves: Sequence[Move]) -> None:
+        for piece in self._pieces([move.placement for move in moves]):
+            bank = piece.bank
+            with self._live.inward.borrow(self._check) as upload:
+                rows = piece.staging(upload.memory)
+                for placement, slots, part in piece.parts:
+                    bank.words(rows)[:, part] = bank.view(moves[placement].chunk)[:, slots]
+                upload.reader = self._live.scatter(piece, piece.programs.upload(rows), self._check)
+
+    def _pieces(self, placements: Sequence[Placement]) -> list[Piece]:
+        """In the order of the placements, so that a snapshot which runs out of room has the first ones whole."""
+        pieces = [piece for bank in self._live.banks for piece in bank.pieces(placements)]
+        return sorted(pieces, key=lambda piece: piece.parts[0].placement)
+
+    def _gathering(self, placements: Sequence[Placement]) -> Generator[Gathered, None, None]:
+        """Each piece in turn, while the next is on its way."""
+        pieces, ahead = deque(self._pieces(placements)), deque[Gathered]()
+        try:
+            while pieces or ahead:
+                while pieces and len(ahead) < _AHEAD:
+                    ahead.append(Gathered(self._live, pieces.popleft(), self._check))
+                yield ahead[0]
+                ahead.popleft().close()
+        finally:
+            for gathered in ahead:
+                gathered.close()
+
+
+@functools.lru_cache(maxsize=64)
+def _pinned(sharding: Sharding) -> Sharding | None:
+    """The same shards in pinned host memory, where the platform has any and it is not the device's own."""
+    kinds = [{memory.kind for memory in device.addressable_memories()} for device in sharding.device_set]
+    if has_host_memory(sharding) or not all("pinned_host" in offered for offered in kinds):
+        return None
+    return sharding.with_memory_kind("pinned_host")
