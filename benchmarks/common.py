@@ -10,6 +10,8 @@ import transformers
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PREFIX, NEW = 4096, 16
+RESULTS = Path(__file__).parent / "results"
+"""The figures that `plot.py` draws."""
 
 
 def load_model():
@@ -29,8 +31,9 @@ def scratch_folder():
 def generate(model, ids, new=1, **options):
     """The seconds that a whole greedy call takes."""
     mask = torch.ones_like(ids)
+    mask.cpu()  # On an accelerator, this waits for earlier work.
     start = time.perf_counter()
-    model.generate(ids, attention_mask=mask, max_new_tokens=new, min_new_tokens=new, do_sample=False, **options)
+    model.generate(ids, attention_mask=mask, max_new_tokens=new, min_new_tokens=new, do_sample=False, **options).cpu()
     return time.perf_counter() - start
 
 
