@@ -17,7 +17,7 @@ os.environ.update(
     VLLM_CPU_OMP_THREADS_BIND="nobind",
     VLLM_CPU_SIM_MULTI_NUMA="0",  # Being set at all lets data-parallel replicas share a memory node.
     VLLM_CACHE_ROOT=str(Path(sys.prefix, "cache")),
-    PYTHONPATH=str(ROOT),
+    PYTHONPATH=os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)])),
 )
 os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)

@@ -1,0 +1,1 @@
+"""kvkeep, LMCache and vLLM's own offloading, each behind the same real vLLM."""
