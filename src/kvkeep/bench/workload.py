@@ -54,7 +54,8 @@ class Workload:
     def open_store(self, *, sequences: int, **settings: Any) -> Store:
         """A store with RAM for so many sequences, and no tier or trace that `settings` does not name."""
         ram = sequences * self.size * local_processes()
-        return Store(**{"ram": f"{ram}B", "disk": "off", "trace": "off", "timeout": _PATIENCE_SECONDS, **settings})
+        off = dict.fromkeys(("disk", "pool", "trace"), "off")
+        return Store(**{**off, "ram": f"{ram}B", "timeout": _PATIENCE_SECONDS, **settings})
 
     def new_keys(self) -> Keys:
         """A sequence that no tier has seen."""

@@ -9,10 +9,15 @@ from kvkeep.errors import SettingsError
 from kvkeep.host.memory import HostMemory, Pinning
 from kvkeep.host.sizes import format_size
 from kvkeep.store.staging import Staging
-from kvkeep.store.workers import Lane, Workers
+from kvkeep.store.workers import Crew, Lane, Workers
 from kvkeep.tiers.base import Tier
 from kvkeep.tiers.health import Health
 from kvkeep.tiers.record import Header
+
+_CORES = os.cpu_count() or 1
+_MAX_COPIERS = 4
+_DISK_THREADS = 16, 3
+"""Readers and writers. They mostly wait, so their number follows the queue that a disk needs, not the cores."""
 
 
 class Replica(NamedTuple):
@@ -30,9 +35,9 @@ class WatchedTier:
         self.reads = Health(f"Reads from the {tier.name} tier", timeout)
         self.writes = Health(f"Writes to the {tier.name} tier", timeout)
         self.read_staging, self.write_staging = Staging(pinning), Staging(pinning)
-        cores = os.cpu_count() or 1
-        self.readers = Workers(f"{tier.name}-read", min(2 * cores, 8))
-        self.writers = Workers(f"{tier.name}-write", min(cores + 1, 4))
+        readers, writers = (min(2 * _CORES, 8), min(_CORES + 1, 4)) if tier.is_shared else _DISK_THREADS
+        self.readers = Workers(f"{tier.name}-read", readers)
+        self.writers = Workers(f"{tier.name}-write", writers)
         self.lane = Lane(self.writers)
         """Jobs change the tier one after another, so that a prefix is there to be refreshed when its tail comes."""
 
@@ -54,8 +59,12 @@ class Rank:
         self._timeout = timeout
         self._shards = shards
         self._replica = replica
-        self.loaders = Workers("load", min(os.cpu_count() or 1, 4))
+        copiers = min(_CORES, _MAX_COPIERS)
+        self.loaders = Workers("load", copiers)
         self.saver = Workers("save", 1)
+        """One thread, so that saves reach the lanes in their order."""
+        self.fillers = Crew(Workers("fill", copiers - 1), copiers - 1)
+        """They share a long save's batches with the saver."""
 
     def part(self, group: int) -> str:
         """What tells this rank's records of a group from others with the same keys."""
@@ -69,7 +78,7 @@ class Rank:
     def close(self) -> None:
         deadline = time.monotonic() + self._timeout
         # These come first, because they hand work to the lanes.
-        feeders = self.loaders, self.saver, *(watched.readers for watched in self.tiers)
+        feeders = self.loaders, self.saver, self.fillers.workers, *(watched.readers for watched in self.tiers)
         idle = [workers.close(deadline) for workers in feeders]
         for watched in self.tiers:
             watched.lane.drain(deadline)

@@ -9,7 +9,8 @@ from kvkeep.core.extents import Extents, aligned
 from kvkeep.host.memory import Bytes, HostMemory, Pinner, Pinning, allocate
 from kvkeep.tiers.base import StrayTransferError
 
-_SIZE = 64 << 20
+_SIZE = 128 << 20
+"""Enough for a disk's readers to hold a record of 8 MiB each. Only as much as they have held at once is resident."""
 
 _abandoned: list[Bytes] = []
 """Memory that a transfer may still write to stays mapped, and is never used again."""

@@ -1,11 +1,12 @@
 """Threads for the moving half. They are daemons: one that is stuck in a dead disk must not keep the process alive."""
 
+import contextlib
 import logging
 import queue
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 log = logging.getLogger("kvkeep")
 
@@ -36,6 +37,41 @@ class Workers:
         while task := self._tasks.get():
             _run(task)
             del task  # It may hold the last reference to an engine's tensors.
+
+
+class Crew:
+    """Workers that help a thread with its own tasks. It never waits for one that has not begun."""
+
+    def __init__(self, workers: Workers, count: int) -> None:
+        self.workers = workers
+        self._count = count
+
+    def run(self, tasks: Iterable[Task]) -> None:
+        """Return when every task has ended. If some failed, raise one of their errors."""
+        waiting = deque(tasks)
+        count, ended = len(waiting), threading.Semaphore(0)
+        failures: list[Exception] = []
+
+        def work_off() -> None:
+            with contextlib.suppress(IndexError):
+                while True:
+                    task = waiting.popleft()
+                    try:
+                        task()
+                    except Exception as error:
+                        failures.append(error)
+                    ended.release()
+
+        for _ in range(min(self._count, count - 1)):
+            self.workers.submit(work_off)
+        work_off()
+        for _ in range(count):
+            ended.acquire()
+        try:
+            if failures:
+                raise failures[0]
+        finally:
+            failures.clear()  # Their tracebacks lead back to this list, and would keep an engine's tensors alive.
 
 
 class Lane:

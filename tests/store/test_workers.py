@@ -1,0 +1,75 @@
+import gc
+import threading
+import time
+import weakref
+from functools import partial
+
+import pytest
+
+from kvkeep import Store
+from kvkeep.store import runs
+from kvkeep.store.workers import Crew, Workers
+from tests.support.engine import LARGE, Engine, sequence
+
+
+@pytest.fixture
+def crew():
+    crew = Crew(Workers("test", 2), 2)
+    yield crew
+    assert crew.workers.close(time.monotonic() + 30)
+
+
+def test_a_crew_runs_tasks_side_by_side(crew):
+    everyone, places = threading.Barrier(3, timeout=30), []
+    crew.run([lambda: places.append(everyone.wait())] * 3)
+    assert sorted(places) == [0, 1, 2]
+
+
+def test_a_crew_that_is_busy_delays_nothing(crew):
+    over, threads = threading.Event(), []
+    for _ in range(2):
+        crew.workers.submit(over.wait)
+    crew.run([lambda: threads.append(threading.current_thread())] * 4)
+    over.set()
+    assert threads == [threading.current_thread()] * 4
+
+
+def test_a_failure_is_raised_when_every_task_has_ended(crew):
+    ended = []
+    with pytest.raises(ZeroDivisionError):
+        crew.run([lambda: 1 / 0, *(partial(ended.append, number) for number in range(50))])
+    assert sorted(ended) == list(range(50))
+
+
+def test_a_failure_keeps_nothing_of_its_task_alive():
+    def fail(pages):
+        raise OSError
+
+    pages = threading.Event()
+    watched, tasks = weakref.ref(pages), [partial(fail, pages)]
+    gc.disable()
+    try:
+        try:
+            Crew(Workers("test", 0), 0).run(tasks)
+        except OSError:
+            del pages, tasks
+        assert watched() is None
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_save_of_many_batches_is_visible_only_if_all_arrived(monkeypatch, fails):
+    engine, tokens = Engine(LARGE), sequence(129)
+    calls, to_host = iter(range(99)), engine.device.to_host
+
+    def copy(moves):
+        if next(calls) == 3 and fails:
+            raise OSError
+        to_host(moves)
+
+    monkeypatch.setattr(runs, "_BATCH_BYTES", 1)
+    monkeypatch.setattr(engine.device, "to_host", copy)
+    with Store(disk="off", chunk_tokens=16, timeout=30) as store:
+        engine.save(store, tokens)
+        assert (engine.fetch(store, tokens), store.stats().leases) == (0 if fails else 128, 0)
