@@ -14,7 +14,7 @@ from vllm.v1.kv_offload.base import LookupResult, ReqContext, make_offload_key
 from vllm.v1.kv_offload.cpu.manager import CPUOffloadingManager
 
 from kvkeep import Full, Group, Keys, Layout, Lease, Span
-from kvkeep.eviction import Lru
+from kvkeep.eviction import DEFAULT_POLICY, POLICIES
 from kvkeep.store.decider import Decider
 from kvkeep.store.jobs import Ended, Filled, Loaded, Released
 from kvkeep.store.stats import Stats
@@ -25,7 +25,11 @@ LAYOUT = Layout((Group(Full(), BLOCK_TOKENS, (BLOCK_BYTES,)),))
 
 def kvkeep_side(capacity, per_chunk):
     decider = Decider(
-        ram=capacity * BLOCK_BYTES, policy=Lru(), lower_tiers=False, timeout=2, chunk_tokens=per_chunk * BLOCK_TOKENS
+        ram=capacity * BLOCK_BYTES,
+        policy=POLICIES[DEFAULT_POLICY],
+        lower_tiers=False,
+        timeout=2,
+        chunk_tokens=per_chunk * BLOCK_TOKENS,
     )
     table, stats = tuple(range(1, BLOCKS + 1)), Stats()
 

@@ -5,7 +5,7 @@ import random
 from collections import deque
 from unittest import mock
 
-from kvkeep.eviction import Lru
+from kvkeep.eviction import DEFAULT_POLICY, POLICIES
 from kvkeep.settings import load_settings
 from kvkeep.store.decider import Decider
 from kvkeep.store.jobs import LookupJob
@@ -33,7 +33,12 @@ class Cluster:
         self._pools = [[] for _ in range(ranks)]
         self._mail = [deque() for _ in range(ranks)]
         self.decider = Decider(
-            ram=ram, policy=Lru(), lower_tiers=bool(disks), timeout=600, chunk_tokens=chunk_tokens, ranks=ranks
+            ram=ram,
+            policy=POLICIES[DEFAULT_POLICY],
+            lower_tiers=bool(disks),
+            timeout=600,
+            chunk_tokens=chunk_tokens,
+            ranks=ranks,
         )
         self.movers = []
         for rank, (pools, mail) in enumerate(zip(self._pools, self._mail, strict=True)):

@@ -94,10 +94,12 @@ class Rig:
         self.scheduler.kv_event_publisher = mock.Mock(publish=lambda batch: self.events.extend(batch.events))
         self.pool = self.scheduler.kv_cache_manager.block_pool
 
-    def add(self, tokens, new=1, *, seed=0, prompt_logprobs=None, **options):
+    def add(self, tokens, new=1, *, seed=0, prompt_logprobs=None, extra_args=None, **options):
         """`seed` stands for anything besides the tokens that the KV depends on, such as an image."""
         name = str(len(self._texts))
-        sampling = SamplingParams(max_tokens=new, ignore_eos=True, prompt_logprobs=prompt_logprobs)
+        sampling = SamplingParams(
+            max_tokens=new, ignore_eos=True, prompt_logprobs=prompt_logprobs, extra_args=extra_args
+        )
         request = Request(
             name, list(tokens), sampling, None, block_hasher=get_request_block_hasher(BLOCK, sha256), **options
         )

@@ -78,3 +78,5 @@ class Visit:
     id: int | None = None
     prompt_tokens: int = 0
     has_saved: bool = False
+    is_suspended: bool = False
+    """Set by whoever owns its pages, while it waits to get them back."""

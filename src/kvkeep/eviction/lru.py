@@ -1,23 +1,18 @@
 """Least recently used first; within one request, the tail before its prefix."""
 
-from collections import OrderedDict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
+
+from kvkeep.eviction.policy import Forecast
 
 
 class Lru:
-    def __init__(self) -> None:
-        self._order: OrderedDict[Hashable, None] = OrderedDict()
+    learns = False
 
-    def touch(self, records: Sequence[Hashable]) -> None:
-        for record in reversed(records):
-            self._order[record] = None
-            self._order.move_to_end(record)
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
 
-    def remove(self, record: Hashable) -> None:
-        self._order.pop(record, None)
+    def forecast(self, chain: Sequence[Hashable], size: int, clock: int) -> Forecast:
+        return Forecast((len(chain) + 1) * size)
 
-    def victims(self) -> Iterator[Hashable]:
-        return iter(self._order)
-
-    def scores(self, records: Sequence[Hashable], clock: int) -> Sequence[float]:
-        return range(clock + len(records), clock, -1)
+    def worths(self, kinds: Sequence[int], ages: Sequence[int]) -> list[float]:
+        return [0.0] * len(kinds)

@@ -23,4 +23,5 @@ class Use(NamedTuple):
     until: float = 0.0
     """The time until which to keep the first `kept_blocks` blocks, in seconds since the epoch."""
     kept_blocks: float = math.inf
+    stores: bool = True
     is_over: bool = False

@@ -3,10 +3,12 @@
 import secrets
 from array import array
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
 from kvkeep.core.extents import aligned
+from kvkeep.core.hints import DEFAULT_PRIORITY, Hints
 from kvkeep.core.keys import Key, Keys, Tokens, digest
 from kvkeep.core.layout import Layout
 
@@ -59,11 +61,24 @@ class Prompt:
     def fork(self) -> "Prompt":
         return Prompt(self.keys.fork(), self.tokens[:], self.root)
 
+    def with_priority(self, priority: int) -> "Prompt":
+        """The priority of its pages also holds in the tiers."""
+        if priority in (DEFAULT_PRIORITY, self.keys.hints.priority):
+            return self
+        return self.with_hints(replace(self.keys.hints, priority=priority))
+
+    def with_hints(self, hints: Hints) -> "Prompt":
+        twin = self.fork()
+        twin.keys.hints = hints
+        return twin
+
     def private(self, length: int) -> "Prompt":
         """Keys that nobody else can derive, for the uncommitted pages of a suspended sequence."""
         layout = self.keys.layout
         blank = np.zeros(aligned(max(length, 1), layout.hit_tokens), np.uint32)
-        return Prompt(Keys(layout, secrets.token_bytes(32), blank, model=self.keys.model), array("I"), None, True)
+        keys = Keys(layout, secrets.token_bytes(32), blank, model=self.keys.model, hints=self.keys.hints)
+        keys.visit = self.keys.visit
+        return Prompt(keys, array("I"), None, True)
 
     def key_before(self, group: int, index: int) -> Key | None:
         """What a page must follow to match this prompt's page `index` in part."""

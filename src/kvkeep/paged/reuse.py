@@ -83,6 +83,7 @@ def acquire(pool: Pool, wants: Sequence[Want], spare: Sequence[int], seconds: fl
 
 def take_hit(pool: Pool, prompt: Prompt) -> tuple[int, list[Run]]:
     """The length of a prompt's hit, and runs of pages in use, from which a sequence can continue there."""
+    pool.copies.store.witness(prompt.keys)
     length, runs = _take_whole_hit(pool, prompt)
     states = pool.rules.states
     sources = [pages[0] for group, _, pages in runs if group in states] if states else []

@@ -10,6 +10,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from kvkeep.core.hints import HintsLike, Visit, read_hints
 from kvkeep.core.hits import hit_limit
 from kvkeep.core.keys import Tokens
 from kvkeep.core.retention import State
@@ -47,6 +48,11 @@ class Request:
     def tokens(self) -> "array[int]":
         """The prompt and the output so far. Do not change it."""
         return self._known.tokens
+
+    @property
+    def stores(self) -> bool:
+        """If not, its pages are offered to nobody, on the device either, and it is recomputed rather than suspended."""
+        return self._known.keys.hints.stores
 
 
 class Work(NamedTuple):
@@ -113,14 +119,19 @@ class Scheduler:
         """The requests that have not finished."""
         return self._pending
 
-    def add(self, tokens: Tokens | Prompt, max_new_tokens: int, *, priority: int = DEFAULT_PRIORITY) -> Request:
+    def add(
+        self, tokens: Tokens | Prompt, max_new_tokens: int, *, priority: int = DEFAULT_PRIORITY, hints: HintsLike = None
+    ) -> Request:
         """Queue a request. Raises RequestTooLargeError if it would not fit even alone."""
-        prompt = self._cache._hashed(tokens).fork()
+        prompt = self._cache._hashed(tokens)
+        prompt = prompt.with_hints(prompt.keys.hints if hints is None else read_hints(hints))
+        prompt.keys.visit = Visit()
         if not len(prompt):
             raise ValueError("a request needs at least one token")
         check_priority(priority)
+        prompt = prompt.with_priority(priority)
         length = len(prompt) + check_count("max_new_tokens", max_new_tokens) - 1
-        request = Request(len(prompt), max_new_tokens, priority, prompt, self._longest_step(length))
+        request = Request(len(prompt), max_new_tokens, prompt.keys.hints.priority, prompt, self._longest_step(length))
         self._waiting.append(request)
         self._pending += 1
         return request
@@ -151,7 +162,8 @@ class Scheduler:
         request._work = None
         work.sequence.advance(work.stop)
         mark = work.stop == self._next_mark(request, work.start)
-        work.sequence.commit(request.tokens[work.start : work.stop], mark=mark)
+        if request.stores:
+            work.sequence.commit(request.tokens[work.start : work.stop], mark=mark)
         request._known.extend(new)
         request.output += new
         if len(request.output) == request.max_new_tokens:
@@ -236,7 +248,7 @@ class Scheduler:
     def _preempt(self, request: Request) -> None:
         self._waiting.appendleft(self._running.pop())
         assert request._sequence is not None
-        if request._sequence.history and self._can_suspend(request._sequence):
+        if request._sequence.history and request.stores and self._can_suspend(request._sequence):
             request._sequence.suspend()
             self._count(request, "suspended")
         else:
@@ -281,6 +293,8 @@ class Scheduler:
             except PagesLostError:
                 self._recompute(request)
         request._sequence = self._cache.open(request._known, priority=request.priority)
+        if not request.stores:
+            request._sequence.stop_committing()
         if "opened" not in request._events:
             request._events.add("opened")
             request.cached_tokens = request._sequence.history
@@ -290,7 +304,7 @@ class Scheduler:
         end = (work.start // self._layout.hit_tokens + 1) * self._layout.hit_tokens
         if self._has_states:
             end = self._next_mark(work.request, work.start)
-        if request._sequence is not None or end > min(work.stop, len(request._known) - 1):
+        if request._sequence is not None or not work.request.stores or end > min(work.stop, len(request._known) - 1):
             return False
         at = end // self._layout.key_tokens - 1
         return request._known.keys.chain[at] == work.request._known.keys.chain[at]

@@ -42,7 +42,7 @@ class Sequence:
     ) -> None:
         self._pool = pool
         self._peers = peers
-        self._prompt = prompt
+        self._prompt = prompt.with_priority(priority)
         self._owns_prompt = False
         self._layout = prompt.keys.layout
         self._rules = pool.rules
@@ -178,7 +178,7 @@ class Sequence:
                     first += count
                 self._held += pages
         self._held.reverse()
-        self._status = "suspended"
+        self._status, self._prompt.keys.visit.is_suspended = "suspended", True
         self._reconcile(self._committed, self._history, self._capacity)
 
     def resume(self) -> None:
@@ -293,7 +293,7 @@ class Sequence:
 
     def _let_go(self) -> None:
         self._pool.let_go(self._held)
-        self._held, self._wants = [], []
+        self._held, self._wants, self._prompt.keys.visit.is_suspended = [], [], False
 
     def _require(self, status: Status) -> None:
         if self._status != status:

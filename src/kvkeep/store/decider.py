@@ -6,7 +6,7 @@ order, and each of their results to `receive`.
 
 import itertools
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,10 +14,12 @@ import numpy as np
 
 from kvkeep.core.deadlines import allowance
 from kvkeep.core.hits import Present, absent, hit_limit, holes, longest_hit
+from kvkeep.core.index import Piece
 from kvkeep.core.keys import Key, Keys
 from kvkeep.core.lease import Lease
 from kvkeep.core.placement import Placement, Span, place
 from kvkeep.eviction.policy import Policy
+from kvkeep.eviction.use import Use
 from kvkeep.store.jobs import (
     Chunk,
     Ended,
@@ -38,12 +40,14 @@ from kvkeep.store.jobs import (
 from kvkeep.store.ram_index import Entry, RamEvent, RamIndex
 from kvkeep.store.stats import Stats
 from kvkeep.store.tickets import Load, Lookup, Save
+from kvkeep.store.uses import Uses, Witness
 from kvkeep.store.worth import Cell, ranked_cells
 
 MAX_SAVES = 1024
 """Saves in flight. More are dropped, so that a stalled tier cannot hold up the model."""
 SAVE_PATIENCE = 5
 """No request waits for a save, so it gets this many times `timeout`."""
+_PENDING = Keep(Chunk(0, ()))
 
 
 @dataclass
@@ -76,10 +80,19 @@ class Decider:
     """`ram` is each rank's share in bytes. `lower_tiers` says whether the movers have any tier below it."""
 
     def __init__(
-        self, *, ram: int, policy: Policy, lower_tiers: bool, timeout: float, chunk_tokens: int | None, ranks: int = 1
+        self,
+        *,
+        ram: int,
+        policy: Callable[[int], Policy],
+        lower_tiers: bool,
+        timeout: float,
+        chunk_tokens: int | None,
+        ranks: int = 1,
+        witness: Witness | None = None,
     ) -> None:
         self.outbox: deque[Job] = deque()
         self._ram = RamIndex(ram, policy)
+        self.uses = Uses(chunk_tokens, witness)
         self._lower_tiers = lower_tiers
         self._timeout = timeout
         self._chunk_tokens = chunk_tokens
@@ -96,6 +109,7 @@ class Decider:
         self, keys: Keys, held: int = 0, seconds: float | None = None, on_device: Sequence[Present] = ()
     ) -> Lookup:
         """Find the longest reusable length. The engine can already continue at `held`, so those pages count too."""
+        self.uses.begin(keys, is_lookup=True)
         ticket = Lookup(next(self._ids), self._timeout if seconds is None else seconds)
         limit = hit_limit(keys.layout, len(keys))
         state = _Looking(ticket, keys, len(keys), absent(keys.layout, limit), [])
@@ -116,25 +130,29 @@ class Decider:
     def load(self, keys: Keys, spans: Sequence[Span], lease: Lease, seconds: float | None = None) -> Load:
         """Fill the device pages of `spans`, from RAM where it has them."""
         cells = self._cells(keys, spans)
-        from_ram, from_tiers, entries = [], [], []
-        for chunk, run, span in cells:
+        use = self.uses.describe(keys, cells)
+        from_ram, from_tiers, entries, places = [], [], [], []
+        for chunk, run, span, at in cells:
             for part, entry, first in self._ram.cover(chunk, run):
                 if entry is not None:
                     entries.append(entry)
+                    places.append(at)
                     if span is not None:
                         wanted = span if first == part.start else span.within(part)
                         from_ram.append(RamRead(entry.extent, part, place(range(first, part.stop), wanted)))
                 elif span is not None:
                     from_tiers.append(TierRead(_chunk(keys, chunk.group, part).keys, span.within(part)))
         self._ram.lease(entries)
-        self._ram.touch(entries)
+        self._touch(keys, use, entries, places)
         size = _size(keys, spans)
         seconds = allowance(self._timeout if seconds is None else seconds, size)
         ticket = Load(next(self._ids), seconds, present=absent(keys.layout, len(keys)))
         ticket.ram_share = 1 - _size(keys, [read.span for read in from_tiers]) / max(size, 1)
         self._loads[ticket.id] = _Loading(ticket, lease, entries)
         used = tuple(cell[0] for cell in cells) if self._lower_tiers else ()
-        self.outbox.append(LoadJob(ticket.id, seconds, tuple(from_ram), tuple(from_tiers), used))
+        self.outbox.append(
+            LoadJob(ticket.id, seconds, tuple(from_ram), tuple(from_tiers), used, use if self._lower_tiers else None)
+        )
         return ticket
 
     def save(self, keys: Keys, spans: Sequence[Span], lease: Lease, *, prefix: bool = True) -> Save:
@@ -146,31 +164,41 @@ class Decider:
         cells = self._cells(keys, spans, prefix)
         if len(self._saves) >= MAX_SAVES:
             return self.drop_save(lease)
-        state = _Saving(Save(next(self._ids)), lease)
+        state, use = _Saving(Save(next(self._ids)), lease), self.uses.describe(keys, cells, prefix=prefix)
+        keys.visit.has_saved = True
         # Lease what is here before making room, so that a sequence's tail never evicts its own prefix.
-        covers = [self._ram.cover(chunk, run, pending=True) for chunk, run, _ in cells]
+        covers = [self._ram.cover(chunk, run, pending=True) for chunk, run, _, _ in cells]
         found = [entry for pieces in covers for _, entry, _ in pieces if entry]
         self._ram.lease(found)
         keeps: list[Keep] = []
-        for (chunk, run, span), pieces in zip(cells, covers, strict=True):
+        ranked, places, new = [], [], []
+        for (chunk, run, span, at), parent, pieces in zip(cells, use.parents, covers, strict=True):
             held = [entry for _, entry, _ in pieces if entry] if found else []
-            state.entries += held
-            if len(held) == len(pieces):
+            if held:
+                ranked += held
+                places += [at] * len(held)
+            if len(held) == len(pieces) and use.stores:
                 # An entry that another save is still filling may never become complete: it is no source.
                 keeps += [Keep(entry.chunk, entry.extent if entry.complete else None) for entry in held]
-            elif span is None:
+            elif span is None or not use.stores:
                 keeps.append(Keep(chunk))
             else:
-                size = len(run) * keys.layout.groups[chunk.group].page_bytes
-                keeps.append(self._keep_new(state, chunk, size, place(run, span)))
-        self._ram.touch(state.entries)
+                ranked.append(Entry(chunk, len(run) * keys.layout.groups[chunk.group].page_bytes, parent))
+                places.append(at)
+                new.append((len(keeps), ranked[-1], place(run, span)))
+                keeps.append(_PENDING)
+        state.entries += found
+        self._touch(keys, use, ranked, places)
+        for at, entry, source in new:
+            keeps[at] = self._keep_new(state, entry, source)
         if state.skips_ram and not self._lower_tiers:
             self._stats.dropped_saves["no_room"] += 1
         self._saves[state.ticket.id] = state
         self._queued += state.ticket.size
         waiting = self._queued + sum(entry.size for entry in found)
         state.ticket.seconds = allowance(SAVE_PATIENCE * self._timeout, waiting)
-        self.outbox.append(SaveJob(state.ticket.id, state.ticket.seconds, tuple(keeps), keys.model))
+        told = _for_each_keep(use, covers, len(keeps)) if self._lower_tiers else None
+        self.outbox.append(SaveJob(state.ticket.id, state.ticket.seconds, tuple(keeps), keys.model, told))
         return state.ticket
 
     def drop_save(self, lease: Lease) -> Save:
@@ -237,18 +265,25 @@ class Decider:
     def _cells(self, keys: Keys, spans: Sequence[Span], prefix: bool = True) -> list[Cell]:
         return ranked_cells(keys, keys.layout.chunk_tokens(self._chunk_tokens), spans, prefix=prefix)
 
-    def _keep_new(self, state: _Saving, chunk: Chunk, size: int, source: Placement) -> Keep:
-        state.ticket.size += size
+    def _touch(self, keys: Keys, use: Use, entries: list[Entry], places: list[int]) -> None:
+        self._ram.touch(use, entries, places)
+        if use.is_over:
+            ours = set(keys.chain)
+            own = [at for at, entry in enumerate(entries) if entry.chunk.keys[-1] in ours]
+            self._ram.end([entries[at] for at in own], [places[at] for at in own])
+
+    def _keep_new(self, state: _Saving, entry: Entry, source: Placement) -> Keep:
+        state.ticket.size += entry.size
         state.ticket.sources.append(source)
-        state.new_keys += chunk.keys
+        state.new_keys += entry.chunk.keys
         # Once one chunk has found no room, those behind it are worth less, and must not evict anything.
-        entry = None if state.skips_ram else self._ram.reserve(chunk, size)
-        if entry is None:
+        if state.skips_ram or not self._ram.reserve(entry):
+            self._ram.remove(entry)
             state.skips_ram = True
-            return Keep(chunk, None, source)
+            return Keep(entry.chunk, None, source)
         state.entries.append(entry)
         state.fresh.append(entry)
-        return Keep(chunk, entry.extent, source)
+        return Keep(entry.chunk, entry.extent, source)
 
     def _answer(self, state: _Looking) -> None:
         tokens = longest_hit(state.keys.layout, state.present, hit_limit(state.keys.layout, state.length))
@@ -281,6 +316,14 @@ class Decider:
             else:
                 self._ram.remove(entry)
         state.ticket.visible = not (state.skips_ram and self._lower_tiers)
+
+
+def _for_each_keep(use: Use, covers: list[list[Piece[Entry]]], keeps: int) -> Use:
+    """A cell that RAM holds in several entries makes a keep of each."""
+    if keeps == len(covers):
+        return use
+    cells = [at for at, pieces in enumerate(covers) for _ in (pieces if all(p.record for p in pieces) else [at])]
+    return use._replace(places=[use.places[at] for at in cells], parents=[use.parents[at] for at in cells])
 
 
 def _chunk(keys: Keys, group: int, run: range) -> Chunk:

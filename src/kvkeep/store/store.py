@@ -24,6 +24,7 @@ from kvkeep.store.decider import Decider
 from kvkeep.store.jobs import LookupJob, Result
 from kvkeep.store.mover import Mover
 from kvkeep.store.notes import Notes
+from kvkeep.store.recorder import Recorder
 from kvkeep.store.stats import Stats
 from kvkeep.store.tickets import Load, Save, Ticket
 from kvkeep.tiers.opening import open_tiers
@@ -40,16 +41,18 @@ class Store:
     def __init__(self, **settings: Any) -> None:
         self.settings = chosen = load_settings(**settings)
         ram = chosen.host_ram() // local_processes()
+        self._recorder = Recorder(chosen.trace, chosen.timeout) if chosen.trace else None
         tiers, disk = open_tiers(chosen)
         self.room = math.inf if tiers else ram
         """Bytes that the tiers can hold, as far as that is known without asking them."""
         self._changed = threading.Condition()
         self._decider = Decider(
             ram=ram,
-            policy=POLICIES[chosen.policy](),
+            policy=POLICIES[chosen.policy],
             lower_tiers=bool(tiers),
             timeout=chosen.timeout,
             chunk_tokens=chosen.chunk_tokens,
+            witness=self._recorder,
         )
         self._mover = Mover(ram=ram, tiers=tiers, timeout=chosen.timeout, report=self._receive)
         self.notes = Notes(disk, chosen.timeout)
@@ -96,6 +99,12 @@ class Store:
         self._check(keys, spans, fence, lease)
         return self._submit(lambda: self._decider.save(keys, spans, lease), fence)
 
+    def witness(self, keys: Keys) -> None:
+        """Put a request into the trace, if it may never be looked up here because the device has all of it."""
+        if self._recorder is not None:
+            with self._changed:
+                self._decider.uses.begin(keys, is_lookup=True)
+
     def drop_save(self) -> None:
         """Count a save that the engine gave up, because earlier ones still hold too much of its memory."""
         with self._changed:
@@ -115,6 +124,8 @@ class Store:
         """Wait for the saves started so far, until their deadlines. Returns whether all of them have ended."""
         if self._pid != os.getpid():
             return True
+        if self._recorder is not None:
+            self._recorder.flush()
         with self._changed:
             saves = self._decider.saves()
             limit = max((save.seconds for save in saves), default=0)
@@ -133,6 +144,8 @@ class Store:
         try:
             self.flush()
         finally:
+            if self._recorder is not None:
+                self._recorder.close()
             self.notes.close()
             self._mover.close()
 

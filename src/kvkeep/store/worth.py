@@ -7,10 +7,11 @@ from kvkeep.core.keys import Keys
 from kvkeep.core.placement import Span, cells
 from kvkeep.store.jobs import Chunk
 
-Cell = tuple[Chunk, range, Span | None]
-"""Pages of one group within one cell of the grid, their positions, and the span that has them on the device."""
+Cell = tuple[Chunk, range, Span | None, int]
+"""Pages of one group within one cell of the grid, their positions, the span that has them on the device, and the
+cell's place in the order."""
 
-_SPARE = 1 << 62
+_END = 1 << 62
 
 
 def ranked_cells(keys: Keys, chunk_tokens: int, spans: Sequence[Span], *, prefix: bool = True) -> list[Cell]:
@@ -21,27 +22,30 @@ def ranked_cells(keys: Keys, chunk_tokens: int, spans: Sequence[Span], *, prefix
     """
     groups = keys.layout.groups
     length = max((span.run.stop * groups[span.group].page_tokens for span in spans), default=0)
-    ranked: list[tuple[int, Cell]] = []
+    spare = len(keys) // chunk_tokens + 1
+    ranked: list[Cell] = []
     for index, group in enumerate(groups):
         size, tokens = group.cell_pages(chunk_tokens), group.page_tokens
         needed = group.needed(length - length % tokens)
         own = [span for span in spans if span.group == index and span.pages]
         stretches: list[tuple[range, Span | None]] = [(span.run, span) for span in own]
         stretches += [(run, None) for need in needed if prefix for run in _outside(need, own, size)]
-        # A cell is spare if it lies between the first pages that are needed and the last.
+        # Full attention has no spare cells. Any other is spare if it lies between the first needed pages and the last.
         first = needed[0].stop if needed and not needed[0].start else 0
-        last = needed[-1].start if needed else _SPARE
+        last = needed[-1].start if needed else _END
         for stretch, span in stretches:
             chain, base = tuple(keys.pages(index, stretch)), stretch.start
             ranked += [
                 (
-                    run.start * tokens + (_SPARE if first <= run.start and run.stop <= last else 0),
-                    (Chunk(index, chain[run.start - base : run.stop - base]), run, span),
+                    Chunk(index, chain[run.start - base : run.stop - base]),
+                    run,
+                    span,
+                    run.start * tokens // chunk_tokens + (spare if first <= run.start and run.stop <= last else 0),
                 )
                 for run in cells(stretch, size)
             ]
-    ranked.sort(key=itemgetter(0))
-    return [cell for _, cell in ranked]
+    ranked.sort(key=itemgetter(3))
+    return ranked
 
 
 def _outside(run: range, spans: Sequence[Span], cell_pages: int) -> Iterator[range]:

@@ -15,6 +15,7 @@ from typing import Any, Self
 
 import torch
 
+from kvkeep.core.hints import Hints, HintsLike, read_hints
 from kvkeep.core.layout import check_chunk_tokens
 from kvkeep.errors import SettingsError, UnsupportedError
 from kvkeep.host.reserve import Reserve
@@ -35,19 +36,20 @@ _RESERVE_BYTES = 192 << 20
 _attached: weakref.WeakKeyDictionary[torch.nn.Module, "Attachment"] = weakref.WeakKeyDictionary()
 
 
-def attach(model: torch.nn.Module, *, salt: str | bytes = "", **settings: Any) -> "Attachment":
+def attach(model: torch.nn.Module, *, salt: str | bytes = "", hints: HintsLike = None, **settings: Any) -> "Attachment":
     """Make `model.generate`, and pipelines on the model, reuse and keep KV. The other keywords are the settings.
 
-    Calls with different salts share nothing; `generate(..., salt=...)` sets it for one call.
+    Calls with different salts share nothing; `generate(..., salt=...)` sets it for one call, and likewise `hints`.
     """
     inner = generating_part(model, "attach")
     if inner in _attached:
         raise ValueError("this model is attached already; close that attachment first")
     _check_salt(salt)
+    usual = read_hints(hints)
     store = Store(**settings)
     try:
         check_chunk_tokens(store.settings.chunk_tokens or PAGE_TOKENS, PAGE_TOKENS)
-        return Attachment(inner, store, salt)
+        return Attachment(inner, store, salt, usual)
     except BaseException:
         store.close()
         raise
@@ -56,11 +58,12 @@ def attach(model: torch.nn.Module, *, salt: str | bytes = "", **settings: Any) -
 class Attachment:
     """What `attach` returns. `last` reports on the latest call, from whichever thread."""
 
-    def __init__(self, model: Any, store: Store, salt: str | bytes) -> None:
+    def __init__(self, model: Any, store: Store, salt: str | bytes, hints: Hints) -> None:
         self.last = Report()
         self._model = weakref.ref(model)
         self._store = store
         self._salt = salt
+        self._hints = hints
         self._examiner = Examiner(store.notes)
         self._lingering: set[Saver] = set()
         self._thread = threading.local()
@@ -108,7 +111,8 @@ class Attachment:
 
     def _generate(self, original: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         salt = _check_salt(kwargs.pop("salt", self._salt))
-        call = Call(Saver(self._store, self._lingering), self._reserve.take, salt, kwargs)
+        hints = self._hints if (given := kwargs.pop("hints", None)) is None else read_hints(given)
+        call = Call(Saver(self._store, self._lingering), self._reserve.take, salt, hints, kwargs)
         outer, result = self._current(), None
         self._thread.call = call
         try:
@@ -151,7 +155,7 @@ class Attachment:
 
 
 def generate(model: Any, *args: Any, **kwargs: Any) -> Any:
-    """`generate` of transformers. While kvkeep is attached, it also takes `salt`."""
+    """`generate` of transformers. While kvkeep is attached, it also takes `salt` and `hints`."""
     attachment, original = _attached.get(model), _original(model, "generate")
     return original(*args, **kwargs) if attachment is None else attachment._generate(original, args, kwargs)
 

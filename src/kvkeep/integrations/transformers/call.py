@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from kvkeep.core.hints import Hints
 from kvkeep.core.keys import Keys
 from kvkeep.errors import UnsupportedError
 from kvkeep.integrations.transformers.cache import KeptCache
@@ -32,12 +33,15 @@ class Report:
 
 
 class Call:
-    def __init__(self, saver: Saver, memory: Memory, salt: bytes | str, arguments: dict[str, Any]) -> None:
+    def __init__(
+        self, saver: Saver, memory: Memory, salt: bytes | str, hints: Hints, arguments: dict[str, Any]
+    ) -> None:
         self.has_own_cache = any(arguments.get(name) is not None for name in CACHE_NAMES)
         self.has_prefilled = False
         self._saver = saver
         self._memory = memory
         self._salt = salt
+        self._hints = hints
         self._reply: Reply | None = None
 
     def prefill(
@@ -69,7 +73,13 @@ class Call:
             if (name := tokens.tobytes()) not in distinct:
                 layout, label = verdict.anatomy.layout, model.name_or_path or type(model).__name__
                 keys = Keys(
-                    layout, identity.namespace, tokens, salt=self._salt, adapter=batch.variant, model=str(label)
+                    layout,
+                    identity.namespace,
+                    tokens,
+                    salt=self._salt,
+                    adapter=batch.variant,
+                    model=str(label),
+                    hints=self._hints,
                 )
                 distinct[name] = Prompt(keys, pad, [])
             distinct[name].rows.append(row)

@@ -27,6 +27,7 @@ from kvkeep.integrations.vllm.tracks import Track, start_track
 from kvkeep.settings import Settings
 from kvkeep.store.decider import Decider
 from kvkeep.store.jobs import LoadJob, LookupJob, Result
+from kvkeep.store.recorder import Recorder
 from kvkeep.store.tickets import Ticket
 
 log = logging.getLogger("kvkeep")
@@ -53,13 +54,15 @@ class SchedulerSide:
         self._chunk_tokens = self._layout.chunk_tokens(settings.chunk_tokens)
         ram = min(shake.ram for shake in shakes) // local_replicas(config.parallel_config)
         log.info("Each rank keeps up to %s in RAM, in chunks of %d tokens.", format_size(ram), self._chunk_tokens)
+        self._recorder = Recorder(settings.trace, settings.timeout) if settings.trace else None
         self._decider = Decider(
             ram=ram,
-            policy=POLICIES[settings.policy](),
+            policy=POLICIES[settings.policy],
             lower_tiers=all(shake.has_tiers for shake in shakes),
             timeout=settings.timeout,
             chunk_tokens=self._chunk_tokens,
             ranks=len(shakes),
+            witness=self._recorder,
         )
         self._namespace = digest("vllm 1", *(shake.fingerprint or os.urandom(32) for shake in shakes))
         self._label = str(config.model_config.model)
@@ -173,6 +176,8 @@ class SchedulerSide:
         log.warning("Reset: this instance has moved to a private namespace, and shares no KV until it is restarted.")
 
     def close(self) -> None:
+        if self._recorder is not None:
+            self._recorder.close()
         if self._hasher is not None:
             self._hasher.close()
 

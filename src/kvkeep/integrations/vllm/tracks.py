@@ -1,14 +1,22 @@
 """What the scheduler's side remembers of each request."""
 
+import logging
 import sys
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
+from kvkeep.core.hints import Hints, read_hints
 from kvkeep.core.keys import Keys
 from kvkeep.core.layout import Layout
+from kvkeep.errors import SettingsError
 from kvkeep.integrations.vllm.messages import AdapterUse
 from kvkeep.store.tickets import Load, Lookup
+
+log = logging.getLogger("kvkeep")
+
+_misread: set[str] = set()
+"""The hints that have been warned about, so that clients cannot flood the log."""
 
 
 @dataclass(eq=False)
@@ -43,7 +51,9 @@ class Track:
         adapter = self.adapter.result() if self.adapter else b""
         assert adapter is not None
         salt = self.request.cache_salt or ""
-        self.keys = Keys(layout, namespace, salt=salt, adapter=adapter, media=self.media, model=label)
+        self.keys = Keys(
+            layout, namespace, salt=salt, adapter=adapter, media=self.media, model=label, hints=_hints(self.request)
+        )
 
     def keys_to(self, length: int) -> Keys:
         assert self.keys is not None
@@ -54,6 +64,21 @@ class Track:
         if self.keys is None or self.adapter is None:
             return None
         return AdapterUse(self.request.lora_request.lora_int_id, self.adapter.result() or b"", self.reuses_blocks)
+
+
+def _hints(request: Any) -> Hints:
+    """A connector cannot refuse a request. Unreadable hints may have been meant to keep it out of the tiers."""
+    params = request.kv_transfer_params
+    try:
+        return read_hints(params.get("kvkeep") if isinstance(params, dict) else None)
+    except SettingsError as error:
+        name = str(error).partition(":")[0]
+        level = logging.DEBUG if name in _misread else logging.WARNING
+        _misread.add(name)
+        log.log(
+            level, "Request %s is not saved, for a mistake in its kv_transfer_params. %s", request.request_id, error
+        )
+        return Hints(save=False)
 
 
 def start_track(request: Any, media_has_digests: bool) -> Track:

@@ -1,7 +1,8 @@
 """The tables of a folder's index: quota, eviction order, and pointers from pages to records."""
 
 import sqlite3
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from kvkeep.core.keys import Key, digest
 from kvkeep.tiers.base import Ref
@@ -9,8 +10,9 @@ from kvkeep.tiers.record import Header
 
 SCHEMA = """
 CREATE TABLE records (id INTEGER PRIMARY KEY, name BLOB NOT NULL UNIQUE, size INTEGER NOT NULL, pages INTEGER NOT NULL,
-                      score REAL);
-CREATE INDEX by_score ON records (score);
+                      until REAL NOT NULL, score INTEGER, owner INTEGER, parent INTEGER, last INTEGER);
+CREATE INDEX by_score ON records (until, score) WHERE score IS NOT NULL;
+CREATE INDEX by_parent ON records (parent) WHERE parent IS NOT NULL;
 CREATE TABLE pointers (page INTEGER, record INTEGER, slot INTEGER NOT NULL, PRIMARY KEY (page, record)) WITHOUT ROWID;
 CREATE INDEX by_record ON pointers (record);
 CREATE TABLE claims (name BLOB PRIMARY KEY, size INTEGER NOT NULL) WITHOUT ROWID;
@@ -28,6 +30,17 @@ END;
 
 _BATCH = 512
 _MAX_NOTES = 256
+
+
+class Standing(NamedTuple):
+    """Where a record stands in the order of eviction that all processes share."""
+
+    until: float
+    score: int
+    owner: int | None = None
+    """Whose own ranking holds it."""
+    parent: bytes | None = None
+    """The key of the page before it, if it is useless without that."""
 
 
 class Index:
@@ -51,35 +64,63 @@ class Index:
     def names(self) -> set[bytes]:
         return {name for (name,) in self._sql.execute("SELECT name FROM records")}
 
-    def add(self, header: Header, size: int, score: float) -> None:
-        record = self._add(Ref(header.name, size), len(header.keys), score)
+    def add(self, header: Header, size: int, standing: Standing) -> None:
         pages = _page_ids(header.part, header.keys)
+        parent = _page_ids(header.part, [Key(standing.parent)])[0] if standing.parent else None
+        record = self._add(Ref(header.name, size), len(pages), *standing[:3], parent, pages[-1])
         rows = ((page, record, slot) for slot, page in enumerate(pages))
         self._sql.executemany("INSERT OR REPLACE INTO pointers VALUES (?, ?, ?)", rows)
 
     def add_foreign(self, ref: Ref) -> None:
-        self._add(ref, 0, None)
+        self._add(ref, 0, 0, None, None, None, None)
 
     def remove(self, name: bytes) -> None:
         self._sql.execute("DELETE FROM records WHERE name = ?", (name,))
 
-    def rescore(self, scores: Iterable[tuple[float, bytes]]) -> None:
+    def raise_standings(self, standings: Mapping[bytes, Standing]) -> None:
+        """A record that stands higher already keeps that, and nobody's own ranking may then evict it."""
+        self._sql.executemany(
+            "UPDATE records SET until = max(until, ?1), score = max(score, ?2), "
+            "owner = iif(owner = ?3 OR (until <= ?1 AND score <= ?2), ?3, NULL) WHERE name = ?4",
+            ((*standing[:3], name) for name, standing in standings.items()),
+        )
+
+    def set_scores(self, scores: Iterable[tuple[int, bytes]]) -> None:
         self._sql.executemany("UPDATE records SET score = ? WHERE name = ? AND score IS NOT NULL", scores)
 
-    def tick(self, count: int) -> int:
-        """Advance the clock, and return its old value."""
-        self._sql.execute("UPDATE totals SET clock = clock + ?", (count,))
-        return self._number("SELECT clock FROM totals") - count
+    def expire(self, now: float) -> None:
+        self._sql.execute("UPDATE records SET until = 0 WHERE until > 0 AND until <= ? AND score IS NOT NULL", (now,))
 
-    def lowest(self, below: float, size: int) -> list[Ref]:
-        """The records to evict to gain `size` bytes, or all of those that score `below`, if they are fewer."""
-        victims = []
-        rows = self._sql.execute("SELECT name, size FROM records WHERE score < ? ORDER BY score", (below,))
+    def clock(self) -> int:
+        return self._number("SELECT clock FROM totals")
+
+    def set_clock(self, clock: int) -> None:
+        self._sql.execute("UPDATE totals SET clock = ?", (clock,))
+
+    def lowest(self, size: int) -> list[tuple[Ref, Standing]]:
+        """The records with the lowest standing that make up `size` bytes, or all, if they are fewer."""
+        found = []
+        rows = self._sql.execute(
+            "SELECT name, size, until, score, owner FROM records WHERE score IS NOT NULL ORDER BY until, score"
+        )
         while size > 0 and (row := rows.fetchone()):
-            victims.append(Ref(*row))
-            size -= victims[-1].size
+            found.append((Ref(*row[:2]), Standing(*row[2:])))
+            size -= row[1]
         rows.close()
-        return victims
+        return found
+
+    def size_if_owned(self, name: bytes, owner: int) -> int | None:
+        row = self._sql.execute("SELECT size FROM records WHERE name = ? AND owner = ?", (name, owner)).fetchone()
+        return None if row is None else int(row[0])
+
+    def followers(self, name: bytes) -> list[bytes]:
+        """The records that are useless without this one."""
+        query = "SELECT name FROM records WHERE parent = (SELECT last FROM records WHERE name = ?)"
+        return [follower for (follower,) in self._sql.execute(query, (name,))]
+
+    def ends_in(self, name: bytes, chunk: Header) -> bool:
+        row = self._sql.execute("SELECT last FROM records WHERE name = ?", (name,)).fetchone()
+        return row is not None and row[0] in _page_ids(chunk.part, chunk.keys)
 
     def used(self) -> int:
         """Bytes in records, and promised to those being written."""
@@ -112,9 +153,11 @@ class Index:
         newest = self._sql.execute("INSERT OR REPLACE INTO notes VALUES (?, ?)", (name, text)).lastrowid
         self._sql.execute("DELETE FROM notes WHERE rowid <= ? - ?", (newest, _MAX_NOTES))
 
-    def _add(self, ref: Ref, pages: int, score: float | None) -> int | None:
+    def _add(self, ref: Ref, *columns: float | None) -> int | None:
         self.remove(ref.name)
-        return self._sql.execute("INSERT INTO records VALUES (NULL, ?, ?, ?, ?)", (*ref, pages, score)).lastrowid
+        return self._sql.execute(
+            "INSERT INTO records VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)", (*ref, *columns)
+        ).lastrowid
 
     def _number(self, query: str) -> int:
         row = self._sql.execute(query).fetchone()

@@ -31,7 +31,7 @@ def open_disk(settings: Settings) -> DiskTier | None:
         return None
     timeout = max(settings.timeout, _MIN_LOCK_SECONDS)
     cap = _settle_cap(folder, settings.disk_size, timeout)
-    tier = DiskTier(folder, cap, POLICIES[settings.policy](), timeout)
+    tier = DiskTier(folder, cap, POLICIES[settings.policy], timeout)
     for last_try in (False, True):  # The first try may only find out that the index is damaged.
         try:
             tier.recover()

@@ -6,7 +6,7 @@ import stat
 from kvkeep.tiers.base import Ref
 from kvkeep.tiers.disk.database import Database
 from kvkeep.tiers.disk.folder import Folder, opened, remove
-from kvkeep.tiers.disk.index import Index
+from kvkeep.tiers.disk.index import Index, Standing
 from kvkeep.tiers.record import Header, NewerFormatError, RecordError, head_size, parse
 
 _BATCH = 256
@@ -52,7 +52,8 @@ def _adopt(folder: Folder, index: Index, name: bytes) -> None:
     except (RecordError, OSError):
         remove(path)
     else:
-        index.add(header, os.path.getsize(path), index.tick(1) + 1)
+        index.set_clock(index.clock() + header.size)
+        index.add(header, os.path.getsize(path), Standing(0, index.clock()))
 
 
 def _read_header(path: str) -> Header:

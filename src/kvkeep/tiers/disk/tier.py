@@ -13,10 +13,9 @@ before their rows, so a kill can leave a row with no file, which is a miss, but 
 import contextlib
 import errno
 import logging
-import math
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -29,8 +28,9 @@ from kvkeep.tiers.base import Pages, Ref, Written
 from kvkeep.tiers.disk.database import Database
 from kvkeep.tiers.disk.direct import read_into, write_all
 from kvkeep.tiers.disk.folder import Folder, opened, remove
-from kvkeep.tiers.disk.index import Index
+from kvkeep.tiers.disk.index import Index, Standing
 from kvkeep.tiers.disk.recovery import reap, reconcile
+from kvkeep.tiers.disk.victims import Victims
 from kvkeep.tiers.record import Header, MissingRecordError, NewerFormatError, RecordError, decode, encode
 
 log = logging.getLogger("kvkeep")
@@ -43,10 +43,10 @@ class DiskTier:
     name = "disk"
     is_shared = False
 
-    def __init__(self, folder: Folder, cap: int, policy: Policy, timeout: float) -> None:
+    def __init__(self, folder: Folder, cap: int, policy: Callable[[int], Policy], timeout: float) -> None:
         self._folder = folder
         self._cap = cap
-        self._policy = policy
+        self._victims = Victims(policy, cap)
         self._timeout = timeout
         self._database = Database(folder, cap, timeout)
         self._recovering = threading.Lock()
@@ -81,19 +81,12 @@ class DiskTier:
             raise
         return header, chunk
 
-    def refresh(self, chunks: Sequence[Header], use: Use | None = None) -> list[float | None]:
+    def refresh(self, chunks: Sequence[Header], use: Use | None = None) -> list[Standing | None]:
         self.recover()
         with self._database.writing() as index:
-            holders = [self._holders(index, chunk) for chunk in chunks]
-            names = [chunk.name for chunk in chunks]
-            scores = self._policy.scores(names, index.tick(len(chunks)))
-            # The most valuable chunk goes last, so that it sets the score of a record that serves several.
-            index.rescore(
-                [(score, name) for score, held in zip(scores, holders, strict=True) for name in held if name][::-1]
-            )
-        return [score if None in held else None for score, held in zip(scores, holders, strict=True)]
+            return self._victims.note(index, chunks, [self._holders(index, chunk) for chunk in chunks], use)
 
-    def write(self, header: Header, payload: Bytes, score: float) -> Written:
+    def write(self, header: Header, payload: Bytes, score: Standing) -> Written:
         encoded = encode(header, payload)
         head = allocate(len(encoded))
         head[:] = np.frombuffer(encoded, np.uint8)
@@ -104,12 +97,9 @@ class DiskTier:
                 if header.name in index.claims() or self._exists(index, header.name):
                     return Written(True, 0)
                 claim = Ref(header.name, size + len(header.keys) * _INDEX_BYTES_A_PAGE)
-                excess = self._excess(index) + claim.size
-                victims = index.lowest(score, excess)
-                if sum(victim.size for victim in victims) < excess:
-                    return Written(False, 0)
-                for victim in victims:
-                    self._delete(index, victim.name)
+                kept, evicted = self._make_room(index, claim)
+                if not kept:
+                    return Written(False, evicted)
                 fd = self._start(header.name, cleanup)
                 index.claim(claim)
             write_all(fd, [head, payload])
@@ -119,7 +109,7 @@ class DiskTier:
                     self._delete(index, superseded)
                 index.unclaim(header.name)
                 index.add(header, size, score)
-        return Written(True, len(victims))
+        return Written(True, evicted)
 
     def recall(self, name: str) -> str | None:
         with self._database.reading() as index:
@@ -133,6 +123,16 @@ class DiskTier:
 
     def close(self) -> None:
         self._database.close()
+
+    def _make_room(self, index: Index, claim: Ref) -> Written:
+        excess, evicted = self._excess(index) + claim.size, 0
+        can_fit = excess <= index.used()
+        while excess > 0:
+            if not can_fit or (victim := self._victims.choose(index, claim.name)) is None:
+                return Written(False, evicted)
+            self._delete(index, victim.name)
+            excess, evicted = excess - victim.size, evicted + 1
+        return Written(True, evicted)
 
     def _start(self, name: bytes, cleanup: contextlib.ExitStack) -> int:
         try:
@@ -196,14 +196,15 @@ class DiskTier:
     def _trim(self) -> bool:
         """Evict towards the cap for one short transaction. Returns whether anything went."""
         with self._database.writing() as index:
-            victims = index.lowest(math.inf, min(self._excess(index), 1 << 30))
-            for victim in victims:
+            victims = index.lowest(min(self._excess(index), 1 << 30))
+            for victim, _ in victims:
                 self._delete(index, victim.name)
         return bool(victims)
 
     def _delete(self, index: Index, name: bytes) -> None:
         remove(self._folder.record(name))
         index.remove(name)
+        self._victims.forget(name)
 
 
 def _cover(index: Index, part: str, keys: Sequence[Key]) -> list[Piece[Ref]]:

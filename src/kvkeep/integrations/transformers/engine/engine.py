@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple, Self
 
 import torch
 
+from kvkeep.core.hints import HintsLike
 from kvkeep.core.keys import Tokens
 from kvkeep.errors import RequestTooLargeError, SettingsError, UnsupportedError
 from kvkeep.host.interrupts import uninterrupted
@@ -156,6 +157,7 @@ class Engine:
         stop_token_ids: Tokens | None = None,
         salt: str | bytes = "",
         priority: int = DEFAULT_PRIORITY,
+        hints: HintsLike = None,
     ) -> Completion:
         """Queue one request for `step` to work on. It is greedy at a temperature of 0, and stops at the model's own
         stop tokens unless given others. Raises RequestTooLargeError if it can never fit.
@@ -179,7 +181,7 @@ class Engine:
         most = min(check_count("max_new_tokens", max_new_tokens), self._context - len(prompt))
         completion = Completion(len(prompt))
         with uninterrupted():
-            request = self._scheduler.add(prompt, most, priority=priority)
+            request = self._scheduler.add(prompt, most, priority=priority, hints=hints)
             self._jobs[request], self._requests[completion] = _Job(completion, sampler, stops), request
         return completion
 

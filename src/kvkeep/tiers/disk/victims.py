@@ -1,0 +1,117 @@
+"""Choose what leaves the disk tier.
+
+Each process ranks the records that it has used last, as the RAM tier does. For all processes, it also writes a score
+to the index: the time of that use on their common clock, moved by the priority. The lowest score, if it is another
+process's, competes with this one's own lowest as a block of unknown kind.
+"""
+
+import secrets
+from collections.abc import Callable, Sequence
+from typing import cast
+
+from kvkeep.core.hints import MAX_PRIORITY
+from kvkeep.core.keys import Key
+from kvkeep.eviction.family import unshared, with_followers
+from kvkeep.eviction.order import SUNK, Rank
+from kvkeep.eviction.policy import UNKNOWN, Policy
+from kvkeep.eviction.ranking import Ranking
+from kvkeep.eviction.use import Use
+from kvkeep.tiers.base import Ref
+from kvkeep.tiers.disk.index import Index, Standing
+from kvkeep.tiers.record import Header
+
+_SUNK_SCORE = -1 << 62
+
+
+class Victims:
+    """Call it only inside a transaction that writes."""
+
+    def __init__(self, policy: Callable[[int], Policy], cap: int) -> None:
+        self._ranking: Ranking[bytes] = Ranking(policy(cap), cap)
+        self._owner = secrets.randbits(63)
+        self._unnamed = 0
+        self._limit = 4096
+
+    def note(
+        self, index: Index, chunks: Sequence[Header], holders: Sequence[list[bytes | None]], use: Use | None
+    ) -> list[Standing | None]:
+        """Rank a request's records, and those that it may add. `holders` has None for each hole in a chunk."""
+        use = use or self._unnamed_use(chunks)
+        ranking = self._ranking
+        ranking.revisit()
+        ranking.clock = max(ranking.clock, index.clock())
+        index.expire(use.now)
+        self._forget_strays(index)
+        names, places = [], []
+        for chunk, held, place in zip(chunks, holders, use.places, strict=True):
+            listed = [name for name in held if name] + [chunk.name] * (None in held and use.stores)
+            names += listed
+            places += [place] * len(listed)
+        dropped = cast("Sequence[Key]", ranking.note(use, names, places))
+        index.set_clock(ranking.clock)
+        standings = {name: self._standing(name, place) for name, place in zip(names[::-1], places[::-1], strict=True)}
+        index.raise_standings(standings)
+        if dropped:
+            found = [index.find(part, dropped) for part in {chunk.part for chunk in chunks}]
+            records = [refs[key][0].name for key in dropped for refs in found if key in refs]
+            self._sink(index, with_followers(records, index.followers))
+        if use.is_over:
+            own = [
+                (name, place)
+                for chunk, held, place in zip(chunks, holders, use.places, strict=True)
+                for name in held
+                if name and index.ends_in(name, chunk)
+            ]
+            self._sink(index, unshared([name for name, _ in own], [place for _, place in own], index.followers))
+        return [
+            standings[chunk.name]._replace(parent=parent) if None in held and use.stores else None
+            for chunk, held, parent in zip(chunks, holders, use.parents, strict=True)
+        ]
+
+    def choose(self, index: Index, newcomer: bytes) -> Ref | None:
+        """The next record to evict for a new one, or None if the new one is worth the least."""
+        ranking, claims = self._ranking, index.claims()
+        while newcomer in ranking.runs:
+            own = ranking.lowest(claims.__contains__)
+            assert own is not None
+            for ref, standing in index.lowest(1):
+                is_foreign = standing.owner != self._owner or ref.name not in ranking.runs
+                if is_foreign and self._foreign_rank(standing) <= ranking.rank(own):
+                    ranking.remove(ref.name)
+                    return ref
+            ranking.remove(own)
+            # One that another process has used or built on since is left to its score.
+            if (size := index.size_if_owned(own, self._owner)) is not None and not index.followers(own):
+                return Ref(own, size)
+        return None
+
+    def forget(self, name: bytes) -> None:
+        self._ranking.remove(name)
+
+    def _standing(self, name: bytes, place: int) -> Standing:
+        run = self._ranking.runs[name]
+        level = max(run.level, -MAX_PRIORITY)
+        shift = (level + MAX_PRIORITY // 2 * ((level > 0) - (level < 0))) * self._ranking.horizon // MAX_PRIORITY
+        return Standing(run.until, run.clock + shift - place, self._owner)
+
+    def _foreign_rank(self, standing: Standing) -> Rank:
+        age = self._ranking.clock - standing.score
+        level = SUNK if standing.score < _SUNK_SCORE // 2 else int(age < 0)
+        return standing.until, level, self._ranking.policy.worths([UNKNOWN], [max(age, 0)])[0], standing.score, 0
+
+    def _sink(self, index: Index, names: list[bytes]) -> None:
+        self._ranking.sink(names, self._ranking.clock)
+        index.set_scores(enumerate(names, _SUNK_SCORE + self._ranking.clock))
+
+    def _forget_strays(self, index: Index) -> None:
+        """The ranking also holds records that were never written, and those that other processes have evicted."""
+        if len(self._ranking.runs) > self._limit:
+            names = index.names()
+            for name in self._ranking.runs.keys() - names:
+                self._ranking.remove(name)
+            self._limit = 2 * len(names) + 4096
+
+    def _unnamed_use(self, chunks: Sequence[Header]) -> Use:
+        self._unnamed -= 1
+        size, count = max((chunk.size for chunk in chunks), default=1), len(chunks)
+        return Use(self._unnamed, size, [chunk.keys[-1] for chunk in chunks], range(count), [None] * count)
