@@ -1,0 +1,75 @@
+"""Count the hits of each policy at each size, in one pass over the requests."""
+
+import itertools
+from collections.abc import Hashable, Iterable, Sequence
+from typing import NamedTuple
+
+from kvkeep.eviction import POLICIES
+from kvkeep.eviction.ranking import Ranking
+from kvkeep.eviction.use import Use
+from kvkeep.planner.optimal import Future
+
+OPTIMAL = "optimal"
+NAMES = (*POLICIES, OPTIMAL)
+
+_BLOCK_BYTES = 1 << 20
+"""Policies count bytes, and behave alike for any size of block."""
+_BATCH = 64
+
+
+class Outcome(NamedTuple):
+    policy: str
+    blocks: int
+    """The size of the cache."""
+    hits: int
+    requested: int
+    """Both in blocks."""
+
+    @property
+    def hit_rate(self) -> float:
+        return self.hits / self.requested if self.requested else 0.0
+
+
+class _Cache:
+    """A tier with no bytes in it."""
+
+    def __init__(self, policy: str, blocks: int) -> None:
+        capacity = blocks * _BLOCK_BYTES
+        self._ranking: Ranking[Hashable] = Ranking(POLICIES[policy](capacity), capacity)
+        self._blocks = blocks
+        self._ids = itertools.count()
+        self.hits = 0
+
+    def serve(self, chains: Iterable[Sequence[Hashable]]) -> None:
+        ranking = self._ranking
+        for chain in chains:
+            self.hits += len(list(itertools.takewhile(ranking.runs.__contains__, chain)))
+            if dropped := ranking.note(Use(next(self._ids), _BLOCK_BYTES, chain), chain, range(len(chain))):
+                ranking.sink(dropped, ranking.clock)
+            ranking.trim(self._blocks)
+
+
+def replay(
+    requests: Iterable[Sequence[Hashable]], blocks: Iterable[int], policies: Iterable[str] = NAMES
+) -> list[Outcome]:
+    """Replay requests, each the ids of its whole blocks, such as a `Trace` yields. Its hits are its leading run of
+    resident blocks. The outcomes are by policy, then by size.
+    """
+    cases = list(itertools.product(dict.fromkeys(policies), dict.fromkeys(blocks)))
+    for policy, size in cases:
+        if policy not in NAMES:
+            raise ValueError(f"{policy!r} is not one of {', '.join(NAMES)}")
+        if size < 1:
+            raise ValueError(f"a cache needs at least one block, not {size}")
+    caches = {case: _Cache(*case) for case in cases if case[0] != OPTIMAL}
+    future, requested, stream = Future(), 0, iter(requests)
+    while batch := list(itertools.islice(stream, _BATCH)):
+        requested += sum(map(len, batch))
+        for cache in caches.values():
+            cache.serve(batch)
+        for chain in batch if len(caches) < len(cases) else ():
+            future.add(chain)
+    return [
+        Outcome(policy, size, future.hits(size) if policy == OPTIMAL else caches[policy, size].hits, requested)
+        for policy, size in cases
+    ]
