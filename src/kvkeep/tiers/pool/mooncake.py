@@ -8,6 +8,7 @@ import threading
 import time
 import weakref
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from kvkeep.host.pool_url import PoolUrl
 from kvkeep.tiers.base import StrayTransferError
 from kvkeep.tiers.health import RestingError
 from kvkeep.tiers.pool.backend import RefusedError
+from kvkeep.tiers.pool.convoy import Convoy
 from kvkeep.tiers.record import MissingRecordError, RecordError
 
 _NO_SPACE, _TOO_SMALL, _TRANSFER_FAILED, _NO_MASTER = -200, -600, -800, -900
@@ -40,7 +42,7 @@ class Mooncake:
         self._url = url
         self._patience = min(patience, _LONGEST_CALL)
         self._kind = _client_class()
-        self._client: Any = None
+        self.client: Any = None
         self._next_setup = 0.0
         self._is_down = True
         self._lock = threading.Lock()
@@ -48,15 +50,18 @@ class Mooncake:
         self._is_closed = False
         self._registered: dict[int, weakref.finalize[Any, Any]] = {}
         self._spare: list[Bytes] = []
+        # The client spins while it waits for a transfer, so several calls at once would starve its own threads.
+        self._get = Convoy(partial(self._transfer, "batch_get_into"))
+        self._put = Convoy(partial(self._transfer, "batch_put_from"))
 
     def check(self) -> None:
         """The client's `setup` holds the GIL, so it is called only when the master has just been seen to work."""
         try:
             local_host = self._greet()
             with self._using(probing=True):
-                if self._client is None:
-                    self._client = self._set_up(local_host)
-                _checked(self._client.batch_is_exist(["kvkeep"]))
+                if self.client is None:
+                    self.client = self._set_up(local_host)
+                _checked(self.client.batch_is_exist(["kvkeep"]))
         except OSError:
             self._is_down = True
             raise
@@ -68,27 +73,27 @@ class Mooncake:
     def get_pointers(self, names: Sequence[str]) -> list[bytes | None]:
         present = [name for name, is_there in zip(names, self.has(names), strict=True) if is_there]
         with self._using():
-            values = [value for batch in _batches(present) for value in self._client.get_batch(batch)]
+            values = [value for batch in _batches(present) for value in self.client.get_batch(batch)]
         return list(map(dict(zip(present, values, strict=False)).get, names))
 
     def put_pointers(self, names: Sequence[str], values: Sequence[bytes]) -> None:
         with self._using():
             for batch, contents in zip(_batches(names), _batches(values), strict=True):
-                if (code := self._client.upsert_batch(batch, contents)) in (_NO_SPACE, _TRANSFER_FAILED, _NO_MASTER):
+                if (code := self.client.upsert_batch(batch, contents)) in (_NO_SPACE, _TRANSFER_FAILED, _NO_MASTER):
                     _checked([code])  # Other codes mean that another client is setting the same pointer.
 
     def has(self, names: Sequence[str]) -> list[bool]:
         with self._using():
-            return [code == 1 for batch in _batches(names) for code in _checked(self._client.batch_is_exist(batch))]
+            return [code == 1 for batch in _batches(names) for code in _checked(self.client.batch_is_exist(batch))]
 
     def touch(self, records: Sequence[str], pointers: Sequence[str]) -> None:
         self.has(records)  # That renews their leases, by which the master orders its evictions.
 
     def get_into(self, name: str, buffer: Bytes) -> int:
         with self._using():
-            self._register(buffer)
+            self.register(buffer)
             start = time.monotonic()
-            (size,) = self._client.batch_get_into([name], [buffer.ctypes.data], [len(buffer)])
+            size = self._get((name, buffer))
         if size in _GONE:
             raise MissingRecordError("it has been evicted")
         if size == _TOO_SMALL:
@@ -105,15 +110,14 @@ class Mooncake:
             buffer[len(head) : size] = payload
             for seconds in (0, *_EVICTION_WAITS):
                 time.sleep(seconds)
-                codes = self._client.batch_put_from([name], [buffer.ctypes.data], [size])
-                if codes != [_NO_SPACE]:
+                if (code := self._put((name, buffer[:size]))) != _NO_SPACE:
                     break
-            _checked(codes)
+            _checked([code])
 
     def delete(self, names: Sequence[str]) -> None:
         if names:
             with self._using():
-                self._client.batch_remove(list(names), True)  # A reader that loses the race fails its checksum.
+                self.client.batch_remove(list(names), True)  # A reader that loses the race fails its checksum.
 
     def close(self) -> None:
         with contextlib.suppress(RestingError), self._using(probing=True):
@@ -131,11 +135,16 @@ class Mooncake:
         finally:
             with self._lock:
                 self._users -= 1
-                if self._is_closed and not self._users and self._client is not None:
+                if self._is_closed and not self._users and self.client is not None:
                     for registration in list(self._registered.values()):
                         registration()
                     self._spare.clear()
-                    self._client.close()
+                    self.client.close()
+
+    def _transfer(self, call: str, records: list[tuple[str, Bytes]]) -> list[int]:
+        names, buffers = zip(*records, strict=True)
+        addresses = [buffer.ctypes.data for buffer in buffers]
+        return list(getattr(self.client, call)(list(names), addresses, list(map(len, buffers))))
 
     def _greet(self) -> str:
         """This host's address towards the master. The system connects to a frozen master too, but never hangs up."""
@@ -181,19 +190,19 @@ class Mooncake:
             raise problem
         return client
 
-    def _register(self, buffer: Bytes) -> None:
+    def register(self, buffer: Bytes) -> None:
         """Register all the memory that a buffer is part of, for as long as that lives."""
         memory: Any = buffer if buffer.base is None else buffer.base
         address = memory.ctypes.data
         with self._lock:
             if address not in self._registered:
-                _checked([self._client.register_buffer(address, memory.nbytes)])
+                _checked([self.client.register_buffer(address, memory.nbytes)])
                 self._registered[address] = weakref.finalize(memory, self._unregister, address)
                 self._registered[address].atexit = False
 
     def _unregister(self, address: int) -> None:
         del self._registered[address]
-        self._client.unregister_buffer(address)
+        self.client.unregister_buffer(address)
 
     @contextlib.contextmanager
     def _outgoing(self, size: int) -> Iterator[Bytes]:
@@ -201,7 +210,7 @@ class Mooncake:
             buffer = self._spare.pop() if self._spare else None
         if buffer is None or len(buffer) < size:
             buffer = allocate(size)
-            self._register(buffer)
+            self.register(buffer)
         try:
             yield buffer
         finally:

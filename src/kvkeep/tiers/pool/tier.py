@@ -27,29 +27,29 @@ class PoolTier:
     is_shared = True
 
     def __init__(self, backend: Backend, keeper: Keeper, prefix: str) -> None:
-        self._backend = backend
+        self.backend = backend
         self._keeper = keeper
         self._prefix = f"{prefix}:{FORMAT}:"
 
     def locate(self, runs: Sequence[Pages]) -> list[list[Piece[Ref]]]:
         """Two round trips: one for the pointers of all pages, and one for the records that they name."""
-        values = iter(self._backend.get_pointers([name for run in runs for name in self._pointer_names(*run)]))
+        values = iter(self.backend.get_pointers([name for run in runs for name in self._pointer_names(*run)]))
         pointers = [list(itertools.islice(values, len(keys))) for _, keys in runs]
         names = list({value[:NAME_BYTES]: None for run in pointers for value in run if value})
-        kept = set(itertools.compress(names, self._backend.has([self._record_name(name) for name in names])))
+        kept = set(itertools.compress(names, self.backend.has([self._record_name(name) for name in names])))
         return [_cover(keys, run, kept) for (_, keys), run in zip(runs, pointers, strict=True)]
 
     def read(self, ref: Ref, buffer: Bytes) -> tuple[Header, Bytes]:
         name = self._record_name(ref.name)
         try:
-            header, chunk = decode(buffer[: self._backend.get_into(name, buffer)])
+            header, chunk = decode(buffer[: self.backend.get_into(name, buffer)])
             if header.name != ref.name:
                 raise RecordError("it holds another record")
         except MissingRecordError:
             raise
         except RecordError as error:  # A newer format has other names, so here it is damage too.
             with contextlib.suppress(OSError):
-                self._backend.delete([name])
+                self.backend.delete([name])
             raise DamagedValueError(f"dropped the damaged record {name}: {error}") from None
         return header, chunk
 
@@ -59,7 +59,7 @@ class PoolTier:
         covers = self.locate(runs)
         used = [(run, piece) for run, pieces in zip(runs, covers, strict=True) for piece in pieces if piece.record]
         used.reverse()  # What is touched last is evicted last.
-        self._backend.touch(
+        self.backend.touch(
             [self._record_name(piece.record.name) for _, piece in used if piece.record],
             [
                 name
@@ -71,16 +71,21 @@ class PoolTier:
 
     def write(self, header: Header, payload: Bytes, score: float) -> Written:
         head, names = encode(header, payload), self._pointer_names(header.part, header.keys)
-        self._backend.put(self._record_name(header.name), head, payload)
-        earlier = self._backend.get_pointers(names) if len(names) > 1 else []
+        self.backend.put(self._record_name(header.name), head, payload)
+        earlier = self.backend.get_pointers(names) if len(names) > 1 else []
         whole = Pointer(header.name, len(head) + len(payload), len(names), 0)
-        self._backend.put_pointers(names, [pack(whole._replace(slot=at), key) for at, key in enumerate(header.keys)])
-        self._backend.delete([self._record_name(name) for name in _within(header, earlier)])
+        self.backend.put_pointers(names, [pack(whole._replace(slot=at), key) for at, key in enumerate(header.keys)])
+        self.backend.delete([self._record_name(name) for name in _within(header, earlier)])
         return Written(True, 0)
+
+    def remove(self, run: Pages) -> None:
+        (pieces,) = self.locate([run])
+        records = [self._record_name(ref.name) for _, ref, _ in pieces if ref]
+        self.backend.delete([*records, *self._pointer_names(*run)])
 
     def close(self) -> None:
         self._keeper.close()
-        self._backend.close()
+        self.backend.close()
 
     def _record_name(self, name: bytes) -> str:
         return f"{self._prefix}r:{name.hex()}"
