@@ -35,6 +35,7 @@ bench: servers $(VLLM_READY)
 	$(VLLM)/python benchmarks/paged_bookkeeping.py
 	$(BIN)/python benchmarks/engine_throughput.py
 	$(BIN)/python benchmarks/fp8_accuracy.py
+	$(BIN)/python benchmarks/jax_copies.py
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -31,7 +31,14 @@ def disk(tmp_path):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu"):
+    if item.get_closest_marker("gpu") and item.get_closest_marker("jax"):
+        from tests.support.jax_engine import devices
+
+        try:
+            devices("gpu")
+        except RuntimeError:
+            pytest.skip("needs JAX on a GPU")
+    elif item.get_closest_marker("gpu"):
         import torch
 
         if not torch.accelerator.is_available():

@@ -22,10 +22,12 @@ if TYPE_CHECKING:
     from kvkeep.core.lease import Lease
     from kvkeep.core.placement import Span
     from kvkeep.core.retention import Full, State, Window
+    from kvkeep.devices.jax.device import JaxDevice
     from kvkeep.devices.torch import TorchDevice
     from kvkeep.integrations.transformers.attachment import attach
     from kvkeep.integrations.transformers.engine.engine import Engine
     from kvkeep.paged.cache import PagedCache
+    from kvkeep.paged.jax_arena import JaxPages
     from kvkeep.paged.scheduler import Scheduler
     from kvkeep.store.store import Store
 
@@ -34,6 +36,8 @@ __all__ = [
     "Full",
     "Group",
     "Hints",
+    "JaxDevice",
+    "JaxPages",
     "Keys",
     "Layout",
     "Lease",
@@ -57,6 +61,8 @@ _HOMES = {
     "Full": "core.retention",
     "Group": "core.layout",
     "Hints": "core.hints",
+    "JaxDevice": "devices.jax.device",
+    "JaxPages": "paged.jax_arena",
     "KVKeepConnector": "integrations.vllm.connector",  # vLLM asks for it by name; `import *` must not need vLLM.
     "Keys": "core.keys",
     "Layout": "core.layout",

@@ -195,7 +195,6 @@ def test_stale_blocks_in_vllms_own_cache_are_not_saved_for_a_reloaded_adapter(lo
     [
         ({"change": setting("parallel_config.decode_context_parallel_size", 2)}, "decode_context_parallel_size"),
         ({"change": setting("parallel_config.prefill_context_parallel_size", 2)}, "prefill_context_parallel_size"),
-        ({"change": setting("kv_transfer_config.kv_role", "kv_producer")}, "kv_producer"),
         ({"groups": [dataclasses.replace(FULL, non_causal=True)]}, "non_causal"),
         ({"groups": [dataclasses.replace(MAMBA, mamba_cache_mode="none")]}, "mamba_cache_mode=none"),
         (

@@ -57,6 +57,7 @@ class _Looking:
     length: int
     present: list[Present]
     holes: list[tuple[int, range]]
+    awaited: int
 
 
 @dataclass
@@ -106,13 +107,18 @@ class Decider:
         self._stats = Stats()
 
     def lookup(
-        self, keys: Keys, held: int = 0, seconds: float | None = None, on_device: Sequence[Present] = ()
+        self,
+        keys: Keys,
+        held: int = 0,
+        seconds: float | None = None,
+        on_device: Sequence[Present] = (),
+        awaited: int = 0,
     ) -> Lookup:
         """Find the longest reusable length. The engine can already continue at `held`, so those pages count too."""
         self.uses.begin(keys, is_lookup=True)
         ticket = Lookup(next(self._ids), self._timeout if seconds is None else seconds)
         limit = hit_limit(keys.layout, len(keys))
-        state = _Looking(ticket, keys, len(keys), absent(keys.layout, limit), [])
+        state = _Looking(ticket, keys, len(keys), absent(keys.layout, limit), [], awaited)
         for present, flags in zip(state.present, on_device, strict=False):
             present |= flags
         for index, (group, present) in enumerate(zip(keys.layout.groups, state.present, strict=True)):
@@ -287,12 +293,16 @@ class Decider:
 
     def _answer(self, state: _Looking) -> None:
         tokens = longest_hit(state.keys.layout, state.present, hit_limit(state.keys.layout, state.length))
-        self._stats.add(Stats(lookups=1, hits=int(tokens > 0), lookup_tokens=state.length, hit_tokens=tokens))
+        state.ticket.is_early = tokens < state.awaited and bool(state.holes)
+        if not state.ticket.is_early:
+            self._stats.add(Stats(lookups=1, hits=int(tokens > 0), lookup_tokens=state.length, hit_tokens=tokens))
         state.ticket.tokens, state.ticket.done = tokens, True
 
     def _found(self, state: _Looking, results: list[Found]) -> None:
         for at, (group, run) in enumerate(state.holes):
             state.present[group][run.start : run.stop] |= np.logical_and.reduce([r.present[at] for r in results])
+        if any(result.stats.faults for result in results):
+            state.awaited = 0
         state.ticket.pool_share = results[0].pages["pool"] / max(results[0].pages.total(), 1)
         self._answer(state)
 

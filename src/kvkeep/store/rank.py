@@ -35,7 +35,7 @@ class WatchedTier:
         self.reads = Health(f"Reads from the {tier.name} tier", timeout)
         self.writes = Health(f"Writes to the {tier.name} tier", timeout)
         self.read_staging, self.write_staging = Staging(pinning), Staging(pinning)
-        readers, writers = (min(2 * _CORES, 8), min(_CORES + 1, 4)) if tier.is_shared else _DISK_THREADS
+        readers, writers = tier.threads
         self.readers = Workers(f"{tier.name}-read", readers)
         self.writers = Workers(f"{tier.name}-write", writers)
         self.lane = Lane(self.writers)

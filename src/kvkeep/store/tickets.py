@@ -20,6 +20,8 @@ class Ticket:
 class Lookup(Ticket):
     tokens: int = 0
     """The longest reusable length. It is a forecast and holds no lease: a load may still miss."""
+    is_early: bool = False
+    """Whether it found less than was awaited, though every tier answered. It is then not counted."""
     pool_share: float = 0.0
     """Of the pages that were found below RAM, the fraction that only the pool has."""
 

@@ -1,7 +1,7 @@
 """`kvkeep vllm-config`."""
 
 import json
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
@@ -12,8 +12,16 @@ app = typer.Typer()
 
 @app.command()
 @with_settings()
-def vllm_config(settings: dict[str, Any]) -> None:
+def vllm_config(
+    settings: dict[str, Any],
+    role: Annotated[
+        str,
+        typer.Option(
+            metavar="NAME", help="kv_producer to only prefill, kv_consumer to decode what that has prefilled."
+        ),
+    ] = "kv_both",
+) -> None:
     """Print the value for vLLM's --kv-transfer-config. Under vLLM, the disk tier is off unless --disk is given."""
     from kvkeep.integrations.vllm.config import transfer_config
 
-    print(json.dumps(transfer_config(**settings)))
+    print(json.dumps(transfer_config(role, **settings)))

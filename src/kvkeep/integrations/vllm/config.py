@@ -24,9 +24,17 @@ def vllm_settings(**explicit: Any) -> Settings:
     return settings if settings.disk is not None else settings.model_copy(update={"disk": "off"})
 
 
-def transfer_config(**explicit: Any) -> dict[str, Any]:
+def check_role(role: str, settings: Settings) -> None:
+    if role not in ("kv_both", "kv_producer", "kv_consumer"):
+        raise SettingsError(f"role: {role!r} is not kv_both, kv_producer or kv_consumer")
+    if role != "kv_both" and settings.pool is None and settings.folder is None:
+        raise SettingsError(f"pool: a {role} needs one to hand KV over. Example: valkey://host:6379")
+
+
+def transfer_config(role: str = "kv_both", **explicit: Any) -> dict[str, Any]:
     """The value for `--kv-transfer-config`. It holds every setting, so the server's environment changes none."""
     settings = vllm_settings(**explicit)
+    check_role(role, settings)
     if settings.folder is not None and settings.folder.is_file():
         raise SettingsError(f"disk: {settings.folder} is not a folder. Example: /mnt/nvme/kv")
     texts = {"disk": str(settings.disk), "pool": _loggable(settings.pool), "trace": str(settings.trace or "off")}
@@ -36,7 +44,7 @@ def transfer_config(**explicit: Any) -> dict[str, Any]:
     return {
         "kv_connector": "KVKeepConnector",
         "kv_connector_module_path": "kvkeep",
-        "kv_role": "kv_both",
+        "kv_role": role,
         "kv_load_failure_policy": "recompute",
         "kv_connector_extra_config": values,
     }

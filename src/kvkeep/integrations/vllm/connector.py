@@ -13,7 +13,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
 from kvkeep.integrations.vllm import support
-from kvkeep.integrations.vllm.config import vllm_settings
+from kvkeep.integrations.vllm.config import check_role, vllm_settings
 from kvkeep.integrations.vllm.messages import Handshake, Orders, Results
 from kvkeep.integrations.vllm.metrics import Exporter, Report
 from kvkeep.integrations.vllm.scheduler import SchedulerSide
@@ -32,7 +32,9 @@ class KVKeepConnector(KVConnectorBase_V1, SupportsHMA):
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         support.check_config(vllm_config)
         super().__init__(vllm_config, role, kv_cache_config)
-        self._settings = vllm_settings(**vllm_config.kv_transfer_config.kv_connector_extra_config)
+        transfer = vllm_config.kv_transfer_config
+        self._settings = vllm_settings(**transfer.kv_connector_extra_config)
+        check_role(transfer.kv_role, self._settings)
         if role == KVConnectorRole.WORKER:
             self._worker = WorkerSide(vllm_config, kv_cache_config, self._settings)
         else:
@@ -95,9 +97,9 @@ class KVKeepConnector(KVConnectorBase_V1, SupportsHMA):
         self._scheduler.admit(request, blocks.blocks, num_external_tokens)
 
     def get_external_cache_hit_sources(self, request: Any, num_external_tokens: int) -> dict[Any, int]:
-        in_ram = self._scheduler.ram_tokens(request, num_external_tokens)
-        sources = {CacheHitSource.HOST: in_ram, CacheHitSource.DISK: num_external_tokens - in_ram}
-        return {source: tokens for source, tokens in sources.items() if tokens}
+        sources = CacheHitSource.HOST, CacheHitSource.DISK, CacheHitSource.EXTERNAL_UNSPECIFIED
+        shares = zip(sources, self._scheduler.sources(request, num_external_tokens), strict=True)
+        return {source: tokens for source, tokens in shares if tokens}
 
     def build_connector_meta(self, scheduler_output: Any) -> Orders:
         return self._scheduler.plan_step(scheduler_output)
@@ -106,10 +108,9 @@ class KVKeepConnector(KVConnectorBase_V1, SupportsHMA):
         if connector_output.kv_connector_worker_meta is not None:
             self._scheduler.receive(connector_output.kv_connector_worker_meta.results)
 
-    def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, None]:
+    def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, dict[str, Any] | None]:
         """vLLM may free the blocks at once: those that a save still reads are pinned."""
-        self._scheduler.finish(request)
-        return False, None
+        return False, self._scheduler.finish(request)
 
     request_finished_all_groups = request_finished
 

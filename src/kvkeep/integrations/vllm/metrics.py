@@ -72,7 +72,8 @@ class Meter:
         self._seconds[kind].append(time.monotonic() - start)
         if isinstance(ticket, Load) and ticket.complete:
             in_ram = round(tokens * ticket.ram_share)
-            self._own.update({"hit_tokens/ram": in_ram, "hit_tokens/disk": tokens - in_ram})
+            below = "pool" if "pool" in ticket.tiers else "disk"
+            self._own.update({"hit_tokens/ram": in_ram, f"hit_tokens/{below}": tokens - in_ram})
         elif isinstance(ticket, Load):
             self._own["failed_loads"] += 1
 

@@ -19,6 +19,7 @@ from kvkeep.host.sizes import format_size
 from kvkeep.integrations.vllm import blocks, support
 from kvkeep.integrations.vllm.adapters import AdapterHasher
 from kvkeep.integrations.vllm.events import Publisher
+from kvkeep.integrations.vllm.handoff import Handoff
 from kvkeep.integrations.vllm.messages import Handshake, Orders
 from kvkeep.integrations.vllm.metrics import Meter
 from kvkeep.integrations.vllm.pins import Pins
@@ -34,6 +35,8 @@ log = logging.getLogger("kvkeep")
 
 _MAX_LOOKUPS = 64
 """vLLM goes on to the next request when one is deferred. A whole queue's lookups at once would miss their deadlines."""
+_POLL_SECONDS = 0.01
+"""The least pause between lookups of a prompt that a producer has promised. After a longer lookup it is as long."""
 
 
 class SchedulerSide:
@@ -77,6 +80,8 @@ class SchedulerSide:
         )
         has_states = any(isinstance(group.retention, State) for group in self._layout.groups)
         self._saves_running_states = has_states and config.speculative_config is None
+        self._has_states = has_states
+        self._handoff = Handoff(config.kv_transfer_config.kv_role)
         self._tracks: dict[str, Track] = {}
         self._orders = Orders()
         self.meter = Meter(self._decider)
@@ -101,24 +106,33 @@ class SchedulerSide:
             track.make_keys(self._layout, self._namespace, self._label)
         if track.load_has_failed or request.skip_reading_prefix_cache:
             return 0
+        if track.lookup is not None and track.lookup.is_early:
+            track.again_at, track.lookup = now + max(now - track.again_at, _POLL_SECONDS), None
         if track.lookup is None or held < track.held_at_lookup:
+            if now < track.again_at and waited < self._timeout:
+                return None
             if self._decider.open_lookups >= _MAX_LOOKUPS:
                 return None
             keys = track.keys_to(min(request.num_tokens, track.limit))
             # A next turn can come before the previous one is visible. That wait and the lookup share half the timeout.
             if waited < self._timeout / 4 and self._decider.saves_of(keys, held):
                 return None
-            track.lookup = self._decider.lookup(keys, held, self._timeout / 2 - min(waited, self._timeout / 4))
-            track.held_at_lookup = held
+            seconds = self._timeout / 2 - min(waited, self._timeout / 4)
+            awaited = self._handoff.awaited(request, keys) if waited < self._timeout else 0
+            track.lookup = self._decider.lookup(keys, held, seconds, awaited=awaited)
+            track.held_at_lookup, track.again_at = held, now
             self._send(track, track.lookup)
-        return max(track.lookup.tokens - held, 0) if track.lookup.done else None
+        return max(track.lookup.tokens - held, 0) if track.lookup.done and not track.lookup.is_early else None
 
     def admit(self, request: Any, tables: blocks.Tables, external: int) -> None:
         """vLLM has given the request blocks, and `external` tokens of them are to be loaded."""
         track = self._tracks.get(request.request_id)
         if track is None or track.keys is None:
             return
+        track.pool_share = track.lookup.pool_share if track.lookup is not None else 0.0
         track.lookup = track.asked_at = None
+        if self._has_states:
+            track.states = {track.held + external, *(track.states or ())}
         if not request.num_computed_tokens:
             track.saved = 0
         if external:
@@ -127,9 +141,12 @@ class SchedulerSide:
             track.load = self._decider.load(track.keys, spans, Lease(), self._timeout / 2)
             self._send(track, track.load, external)
 
-    def ram_tokens(self, request: Any, external: int) -> int:
-        load = self._tracks[request.request_id].load
-        return round(external * load.ram_share) if load is not None else 0
+    def sources(self, request: Any, external: int) -> tuple[int, int, int]:
+        """How many of a request's external tokens are to come from RAM, the disk and the pool."""
+        track = self._tracks[request.request_id]
+        in_ram = round(external * track.load.ram_share) if track.load is not None else 0
+        in_pool = round((external - in_ram) * track.pool_share)
+        return in_ram, external - in_ram - in_pool, in_pool
 
     def plan_step(self, output: Any) -> Orders:
         offers = output.kv_connector_block_state.boundary_state_offloads
@@ -138,7 +155,7 @@ class SchedulerSide:
             if track is not None and track.keys is not None:
                 self._save(track, output.num_scheduled_tokens.get(name, 0), offers.get(name, ()))
         orders, self._orders = self._orders, Orders()
-        if not output.num_scheduled_tokens and self.is_busy:
+        if not output.num_scheduled_tokens and (self.is_busy or self._awaits_a_producer()):
             orders.is_idle = all(track.request.status != RequestStatus.RUNNING for track in self._tracks.values())
         return orders
 
@@ -149,15 +166,11 @@ class SchedulerSide:
             self.publisher.collect()
         self.meter.collect()
 
-    def finish(self, request: Any) -> None:
-        track = self._tracks.pop(request.request_id, None)
-        if track is None:
-            return
-        if track.load is not None and not track.load.done:
-            self._orders.cancelled.append(track.load.id)
-        if track.keys is not None and track.owes_prefix:
-            end = Span(0, track.saved // self._layout.groups[0].page_tokens, ())
-            self._send(track, self._decider.save(track.keys, [end], Lease()))
+    def finish(self, request: Any) -> dict[str, Any] | None:
+        """Returns the `kv_transfer_params` of its reply."""
+        if (track := self._tracks.pop(request.request_id, None)) is not None:
+            self._wind_up(track)
+        return self._handoff.promise(request, track)
 
     @property
     def is_busy(self) -> bool:
@@ -181,6 +194,10 @@ class SchedulerSide:
         if self._hasher is not None:
             self._hasher.close()
 
+    def _awaits_a_producer(self) -> bool:
+        now = time.monotonic()
+        return any(now < track.again_at for track in self._tracks.values())
+
     def _track(self, request: Any) -> Track:
         track = self._tracks[request.request_id] = start_track(request, self._media_has_digests)
         if request.lora_request is not None:
@@ -189,6 +206,13 @@ class SchedulerSide:
             else:
                 track.adapter = self._hasher.start(request.lora_request)
         return track
+
+    def _wind_up(self, track: Track) -> None:
+        if track.load is not None and not track.load.done:
+            self._orders.cancelled.append(track.load.id)
+        if track.keys is not None and track.owes_prefix:
+            end = Span(0, track.saved // self._layout.groups[0].page_tokens, ())
+            self._send(track, self._decider.save(track.keys, [end], Lease()))
 
     def _save(self, track: Track, scheduled: int, states: Sequence[tuple[int, int, int]]) -> None:
         """Offer the blocks that this step fills. Draft tokens lie beyond `num_tokens`, so they are never among them."""
@@ -215,6 +239,8 @@ class SchedulerSide:
             page, rest = divmod(tokens, self._layout.groups[group].page_tokens)
             if not rest and tokens <= min(request.num_tokens, track.limit):
                 spans.append(Span(group, page - 1, (number,)))
+                if track.states is not None and tokens <= request.num_prompt_tokens:
+                    track.states.add(tokens)
         # A prefill takes few steps. A reply takes many, so its prefix is marked as used once more, at its end.
         track.owes_prefix = track.saved > 0 and request.num_computed_tokens >= request.num_prompt_tokens
         track.saved, track.is_behind = max(length, track.saved), False

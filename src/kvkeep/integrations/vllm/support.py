@@ -16,9 +16,6 @@ log = logging.getLogger("kvkeep")
 def check_config(config: Any) -> None:
     if not vllm.__version__.startswith(f"{VLLM_VERSION}."):
         raise UnsupportedError(f"kvkeep supports vLLM {VLLM_VERSION}, and this is vLLM {vllm.__version__}")
-    transfer = config.kv_transfer_config
-    if transfer.kv_role != "kv_both":
-        raise UnsupportedError(f"kvkeep does not support kv_role={transfer.kv_role}; use kv_both")
     for mode in ("decode_context_parallel_size", "prefill_context_parallel_size"):
         if getattr(config.parallel_config, mode) > 1:
             raise UnsupportedError(f"kvkeep does not support context parallelism: {mode} must be 1")

@@ -32,6 +32,11 @@ class Track:
     held: int = 0
     """The tokens that vLLM's own cache had for it when it was last asked about."""
     held_at_lookup: int = 0
+    again_at: float = 0.0
+    """When its latest lookup began; or, if that was too early for what a producer has promised, when the next may."""
+    pool_share: float = 0.0
+    states: set[int] | None = None
+    """For a recurrent model, the lengths of its prompt at which a state was found or has been offered."""
     reuses_blocks: bool = False
     load: Load | None = None
     saved: int = 0

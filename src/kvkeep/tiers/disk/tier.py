@@ -42,6 +42,7 @@ _INDEX_BYTES_A_PAGE = 128
 class DiskTier:
     name = "disk"
     is_shared = False
+    threads: int | None = None
 
     def __init__(self, folder: Folder, cap: int, policy: Callable[[int], Policy], timeout: float) -> None:
         self._folder = folder

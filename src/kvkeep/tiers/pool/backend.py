@@ -16,6 +16,9 @@ class Backend(Protocol):
     A call with many names takes one round trip. If only some of their servers fail, those names count as absent.
     """
 
+    threads: int | None
+    """As for `Tier`."""
+
     def check(self) -> None:
         """Connect, or find out that a connection is lost or back. One thread calls this every second."""
 

@@ -38,6 +38,8 @@ _LATE_SECONDS = 30.0
 
 
 class Mooncake:
+    threads: int | None = int(os.environ.get("XT", 12))
+
     def __init__(self, url: PoolUrl, patience: float) -> None:
         self._url = url
         self._patience = min(patience, _LONGEST_CALL)
@@ -53,6 +55,7 @@ class Mooncake:
         # The client spins while it waits for a transfer, so several calls at once would starve its own threads.
         self._get = Convoy(partial(self._transfer, "batch_get_into"))
         self._put = Convoy(partial(self._transfer, "batch_put_from"))
+        self._point = Convoy(self._upsert)
 
     def check(self) -> None:
         """The client's `setup` holds the GIL, so it is called only when the master has just been seen to work."""
@@ -78,9 +81,7 @@ class Mooncake:
 
     def put_pointers(self, names: Sequence[str], values: Sequence[bytes]) -> None:
         with self._using():
-            for batch, contents in zip(_batches(names), _batches(values), strict=True):
-                if (code := self.client.upsert_batch(batch, contents)) in (_NO_SPACE, _TRANSFER_FAILED, _NO_MASTER):
-                    _checked([code])  # Other codes mean that another client is setting the same pointer.
+            _checked([self._point(dict(zip(names, values, strict=True)))])
 
     def has(self, names: Sequence[str]) -> list[bool]:
         with self._using():
@@ -145,6 +146,13 @@ class Mooncake:
         names, buffers = zip(*records, strict=True)
         addresses = [buffer.ctypes.data for buffer in buffers]
         return list(getattr(self.client, call)(list(names), addresses, list(map(len, buffers))))
+
+    def _upsert(self, groups: list[dict[str, bytes]]) -> list[int]:
+        pointers = {name: value for group in groups for name, value in group.items()}
+        batches = zip(_batches(list(pointers)), _batches(list(pointers.values())), strict=True)
+        # Other codes mean that another client is setting the same pointer.
+        codes = {self.client.upsert_batch(*batch) for batch in batches} & {_NO_SPACE, _TRANSFER_FAILED, _NO_MASTER}
+        return [min(codes, default=0)] * len(groups)
 
     def _greet(self) -> str:
         """This host's address towards the master. The system connects to a frozen master too, but never hangs up."""

@@ -28,6 +28,7 @@ class PoolTier:
 
     def __init__(self, backend: Backend, keeper: Keeper, prefix: str) -> None:
         self.backend = backend
+        self.threads = backend.threads
         self._keeper = keeper
         self._prefix = f"{prefix}:{FORMAT}:"
 

@@ -25,6 +25,8 @@ _NAMES_A_COMMAND = 1024
 
 
 class Valkey:
+    threads: int | None = None
+
     def __init__(self, url: PoolUrl, patience: float) -> None:
         check_files(url)
         self._url = url
