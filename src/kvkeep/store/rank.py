@@ -16,8 +16,6 @@ from kvkeep.tiers.record import Header
 
 _CORES = os.cpu_count() or 1
 _MAX_COPIERS = 4
-_DISK_THREADS = 16, 3
-"""Readers and writers. They mostly wait, so their number follows the queue that a disk needs, not the cores."""
 
 
 class Replica(NamedTuple):

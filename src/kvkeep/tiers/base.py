@@ -41,8 +41,8 @@ class Tier(Protocol):
     name: str
     is_shared: bool
     """Whether all ranks reach the same one, wherever they run."""
-    threads: int | None
-    """How many calls at once suit it, in each direction. None leaves that to the number of cores."""
+    threads: tuple[int, int]
+    """How many reads, and how many writes, suit it at once."""
 
     def locate(self, runs: Sequence[Pages]) -> list[list[Piece[Ref]]]:
         """For each run, the records that seem to hold its pages, and the holes. Pages count from the run's start."""

@@ -42,7 +42,8 @@ _INDEX_BYTES_A_PAGE = 128
 class DiskTier:
     name = "disk"
     is_shared = False
-    threads: int | None = None
+    threads = 16, 3
+    """They mostly wait, so their number follows the queue that a disk needs, not the cores."""
 
     def __init__(self, folder: Folder, cap: int, policy: Callable[[int], Policy], timeout: float) -> None:
         self._folder = folder

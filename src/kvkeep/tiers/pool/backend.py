@@ -16,7 +16,7 @@ class Backend(Protocol):
     A call with many names takes one round trip. If only some of their servers fail, those names count as absent.
     """
 
-    threads: int | None
+    threads: tuple[int, int]
     """As for `Tier`."""
 
     def check(self) -> None:

@@ -38,7 +38,8 @@ _LATE_SECONDS = 30.0
 
 
 class Mooncake:
-    threads: int | None = int(os.environ.get("XT", 12))
+    threads = 16, 16
+    """Each thread brings one record to a batch."""
 
     def __init__(self, url: PoolUrl, patience: float) -> None:
         self._url = url
@@ -136,11 +137,17 @@ class Mooncake:
         finally:
             with self._lock:
                 self._users -= 1
-                if self._is_closed and not self._users and self.client is not None:
-                    for registration in list(self._registered.values()):
-                        registration()
-                    self._spare.clear()
-                    self.client.close()
+                if self._is_closed and not self._users:
+                    self._shut_down()
+
+    def _shut_down(self) -> None:
+        for convoy in (self._get, self._put, self._point):
+            convoy.close()
+        for registration in list(self._registered.values()):
+            registration()
+        self._spare.clear()
+        if self.client is not None:
+            self.client.close()
 
     def _transfer(self, call: str, records: list[tuple[str, Bytes]]) -> list[int]:
         names, buffers = zip(*records, strict=True)

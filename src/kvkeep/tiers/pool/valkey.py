@@ -25,7 +25,7 @@ _NAMES_A_COMMAND = 1024
 
 
 class Valkey:
-    threads: int | None = None
+    threads = 6, 4
 
     def __init__(self, url: PoolUrl, patience: float) -> None:
         check_files(url)
