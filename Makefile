@@ -3,8 +3,10 @@ BIN := .venv/bin
 READY := .venv/.ready
 VLLM := .venv-vllm/bin
 VLLM_READY := .venv-vllm/.ready
+RIVALS := .venv-rivals/bin
+RIVALS_READY := .venv-rivals/.ready
 
-.PHONY: demo test check lint servers bench
+.PHONY: demo test check lint servers bench hops rivals
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -25,7 +27,7 @@ lint: $(READY)
 servers: $(READY)
 	$(BIN)/python -m tests.support.install_servers
 
-bench: servers $(VLLM_READY)
+bench: servers hops rivals $(VLLM_READY)
 	$(BIN)/python benchmarks/first_token.py
 	$(BIN)/python benchmarks/no_reuse.py
 	$(BIN)/python benchmarks/peak_memory.py
@@ -37,6 +39,15 @@ bench: servers $(VLLM_READY)
 	$(BIN)/python benchmarks/fp8_accuracy.py
 	$(BIN)/python benchmarks/jax_copies.py
 
+hops: $(READY)
+	for geometry in smollm2-135m llama-3.1-8b 4k-fragments; do \
+		$(BIN)/kvkeep bench --json --geometry $$geometry > benchmarks/results/$$geometry.json || exit; done
+	$(BIN)/python benchmarks/plot.py
+
+rivals: servers $(RIVALS_READY)
+	$(RIVALS)/python benchmarks/vllm_rivals.py
+	$(BIN)/python benchmarks/plot.py
+
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
@@ -45,4 +56,9 @@ $(READY): pyproject.toml constraints.txt
 $(VLLM_READY): pyproject.toml tests/vllm_front/install.py
 	$(PYTHON) -m venv .venv-vllm
 	$(VLLM)/python tests/vllm_front/install.py
+	touch $@
+
+$(RIVALS_READY): benchmarks/rivals/install.py $(VLLM_READY)
+	$(PYTHON) -m venv .venv-rivals
+	$(RIVALS)/python benchmarks/rivals/install.py .venv-vllm
 	touch $@

@@ -4,7 +4,7 @@ device --> RAM extent --> tier        where RAM has room; the device pages are f
 device --> staging ----> tier         where it has none
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -54,15 +54,17 @@ class SaveRun(CopyRun):
             for chunk, extent, placement in self._job.keeps
             if extent and placement
         ]
-        for batch in batches(fresh, lambda fill: fill.size):
-            with self._device() as device, self._filling.passage():
-                device.to_host([Move(_pad(self._in_ram(offset, size), size), where) for offset, size, where in batch])
+        self._rank.fillers.run(partial(self._copy, batch) for batch in batches(fresh, lambda fill: fill.size))
         with self._filling.passage():
             self._complete = True
         if fresh:
             self._count("saved_bytes", "ram", sum(fill.size for fill in fresh))
             ahead = max(fill.offset + fill.size for fill in fresh) + PIECE
             self._rank.saver.submit(partial(self._rank.ram.reserve, ahead, self._pinner))
+
+    def _copy(self, batch: Sequence[_Fill]) -> None:
+        with self._device() as device, self._filling.passage():
+            device.to_host([Move(_pad(self._in_ram(offset, size), size), where) for offset, size, where in batch])
 
     def _filled(self) -> None:
         self._report(Filled(self._job.id, self._complete))
