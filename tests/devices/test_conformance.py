@@ -1,14 +1,17 @@
-"""What every device must do. "staged" runs the accelerator's batching and indexing on CPU tensors."""
+"""What every device must do. "staged" runs the accelerator's batching and indexing on CPU tensors, and
+"jax-staged" runs JAX's on CPU devices.
+"""
 
 import numpy as np
 import pytest
 import torch
 
-from kvkeep import Full, Group, Layout, Span, TorchDevice
+from kvkeep import Full, Group, JaxDevice, Layout, Span, TorchDevice
 from kvkeep.core.placement import place
 from kvkeep.devices import accelerator
 from kvkeep.devices.base import Move
 from kvkeep.devices.simulated import SimulatedDevice
+from tests.support import jax_engine
 
 PAGES = 12
 
@@ -27,13 +30,34 @@ def page_bytes(tensor):
     return tensor.cpu().contiguous().view(PAGES, -1).view(torch.uint8).numpy().copy()
 
 
-@pytest.fixture(params=["simulated", "cpu", "staged", pytest.param("accelerator", marks=pytest.mark.gpu)])
+def on_jax(tensors, layout, where):
+    """JAX has no strides, so the arrays have the tensors' shapes and bytes only."""
+    dtype = str(tensors[0].dtype).removeprefix("torch.")
+    arrays = [jax_engine.array(page_bytes(tensor), tensor.shape, dtype, where) for tensor in tensors]
+    kv = {0: arrays}
+    device = JaxDevice(layout, kv.__getitem__, kv.__setitem__, staging="1MiB")
+    return device, lambda: [jax_engine.page_bytes(array) for array in kv[0]]
+
+
+@pytest.fixture(
+    params=[
+        "simulated",
+        "cpu",
+        "staged",
+        pytest.param("accelerator", marks=pytest.mark.gpu),
+        pytest.param("jax", marks=[pytest.mark.jax, pytest.mark.slow]),
+        pytest.param("jax-staged", marks=[pytest.mark.jax, pytest.mark.slow]),
+        pytest.param("jax-gpu", marks=[pytest.mark.jax, pytest.mark.gpu]),
+    ]
+)
 def make(request, monkeypatch):
     """Gives a device with random contents, and a function that reads each segment as [page, byte]."""
     where = torch.accelerator.current_accelerator() if request.param == "accelerator" else "cpu"
     monkeypatch.setattr(accelerator, "STAGING_BYTES", 2048)
     if request.param == "staged":
         monkeypatch.setattr("kvkeep.devices.torch._copier", lambda _: accelerator.StagedCopier)
+    if request.param == "jax-staged":
+        jax_engine.as_on_an_accelerator(monkeypatch)
 
     def build(shape, dtype):
         def new(*size):
@@ -43,6 +67,8 @@ def make(request, monkeypatch):
         tensors = SHAPES[shape](new)
         sizes = [page_bytes(tensor).shape[1] for tensor in tensors]
         layout = Layout((Group(Full(), 4, sizes),))
+        if request.param.startswith("jax"):
+            return on_jax(tensors, layout, jax_engine.devices("gpu" if request.param == "jax-gpu" else "cpu")[0])
         if request.param != "simulated":
             return TorchDevice(layout, {0: tensors}), lambda: [page_bytes(tensor) for tensor in tensors]
         device = SimulatedDevice(layout, PAGES)

@@ -7,6 +7,7 @@ import pytest
 from kvkeep import Lease, Store
 from kvkeep.devices.simulated import SimulatedFence
 from tests.support.engine import FULL, Engine, sequence
+from tests.support.jax_engine import PLATFORMS, JaxEngine, read_by_address, use_first_handles
 from tests.support.machine import run_machine
 
 TOKENS = sequence(129)
@@ -70,3 +71,40 @@ def test_a_fence_that_is_never_reached_ends_in_a_miss_with_no_copy(monkeypatch):
         assert store.wait(request.ticket, 30)
         assert store.lookup(request.keys) == 0
     assert (copies, request.releases) == ([], [True])
+
+
+@pytest.mark.jax
+@pytest.mark.parametrize("platform", PLATFORMS)
+def test_on_jax_copies_follow_a_slow_writer_and_survive_later_donations(store, platform):
+    engine = JaxEngine(platform)
+    with engine.slow_step():
+        request = engine.start_save(store, TOKENS)
+        assert request.releases  # The pages are free already, and the next step takes them.
+        engine.scribble(request)
+        assert not request.ticket.visible
+    assert store.flush()
+    with engine.slow_step():
+        request = engine.start_load(store, TOKENS, 128)
+        assert store.wait(request.ticket)
+    assert request.ticket.complete
+    assert not engine.wrong_pages(request)
+
+
+@pytest.mark.jax
+def test_twin_on_jax_a_copy_that_does_not_wait_reads_stale_bytes(store, monkeypatch):
+    engine = JaxEngine()
+    with monkeypatch.context() as patch:
+        read_by_address(patch, engine)
+        with engine.slow_step():
+            engine.save(store, TOKENS)
+    with pytest.raises(AssertionError, match="wrong bytes"):
+        engine.fetch(store, TOKENS)
+
+
+@pytest.mark.jax
+def test_twin_on_jax_a_handle_from_registration_is_retired(store, monkeypatch, caplog):
+    engine = JaxEngine()
+    use_first_handles(monkeypatch, engine)
+    engine.save(store, TOKENS)
+    assert engine.fetch(store, TOKENS) == 0
+    assert "deleted" in caplog.text
