@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from kvkeep import Store
+from kvkeep import Lease, Store
 from kvkeep.devices.jax.staging import PIECES
 from kvkeep.devices.jax.transfer import Transfer
 from tests.support.engine import HYBRID, LARGE, sequence
@@ -49,7 +49,7 @@ def test_a_save_larger_than_staging_keeps_its_lease_and_follows_the_live_arrays(
         assert store.flush()
         assert engine.fetch(store, TOKENS) == 128
         eventually(lambda: is_idle(engine, store))
-    assert engine.device._live.outward.allocated <= STAGING * (1 + 2 * 4 / PIECES)
+    assert engine.device._live.outward.allocated <= STAGING * 3 / 2  # Up to four workers gather two pieces each.
 
 
 def test_jobs_behind_a_stuck_step_end_in_a_miss_and_hold_bounded_memory():
@@ -61,11 +61,12 @@ def test_jobs_behind_a_stuck_step_end_in_a_miss_and_hold_bounded_memory():
             load = store.load(request.keys, request.spans, fence=engine.device.fence(), lease=request.lease, timeout=0)
             assert store.wait(load, 60)
             assert not load.complete
-            for seed in range(1, 4):
-                request = engine.start_save(store, sequence(16, seed))
-                store.cancel(request.ticket)
+            spans = engine.compute(sequence(16)).spans
+            for seed in range(1, 41):  # More than JAX would queue without blocking.
+                keys = engine.keys(sequence(17, seed))
+                store.cancel(store.save(keys, spans, fence=engine.device.fence(), lease=Lease()))
                 eventually(lambda: is_idle(engine, store))
-                assert store.lookup(request.keys) == 0
+                assert store.lookup(keys) == 0
         assert engine.device._live.outward.allocated <= STAGING * (1 + 2 / PIECES)
         assert engine.fetch(store, TOKENS) == 128
 

@@ -14,21 +14,30 @@ from kvkeep.host.memory import Bytes, allocate
 PIECES = 16
 """The staging size is this many pieces. JAX blocks a thread that queues 32 programs, so there must not be more."""
 _INWARD_PIECES = 8
+_ABANDONED_PIECES = 4
 
 
 class Outward:
-    """Device buffers for gathers. One whose gather is still queued can be donated to the next like any other."""
+    """Device buffers for gathers. A job that ends early gives back its buffers with their gathers still queued."""
 
     def __init__(self, size: int) -> None:
         self._size = size
         self._lock = threading.Lock()
         self._idle: list[tuple[Programs, jax.Array]] = []
+        self._abandoned: list[tuple[Programs, jax.Array]] = []
         self.allocated = 0
         self.snapshots = threading.Semaphore(PIECES)
         """Pieces that may wait for a worker. Those that workers gather themselves are bounded by their number."""
 
+    def has_room(self) -> bool:
+        """False while abandoned gathers pile up behind a stuck step. With more, a dispatch would block."""
+        with self._lock:
+            self._sort()
+            return len(self._abandoned) < _ABANDONED_PIECES
+
     def take(self, programs: Programs) -> jax.Array:
         with self._lock:
+            self._sort()
             for at in reversed(range(len(self._idle))):
                 if self._idle[at][0] is programs:
                     return self._idle.pop(at)[1]
@@ -48,7 +57,19 @@ class Outward:
             if buffer is None:
                 self.allocated -= _bytes(programs)
             else:
-                self._idle.append((programs, buffer))
+                self._abandoned.append((programs, buffer))
+                self._sort()
+
+    def _sort(self) -> None:
+        """A buffer that holds a failed step's error would pass it on to every gather that it is donated to."""
+        for entry in [entry for entry in self._abandoned if entry[1].is_ready()]:
+            self._abandoned = [other for other in self._abandoned if other is not entry]
+            try:
+                entry[1].block_until_ready()
+            except jax.errors.JaxRuntimeError:
+                self.allocated -= _bytes(entry[0])
+            else:
+                self._idle.append(entry)
 
 
 @dataclass(eq=False)

@@ -67,14 +67,7 @@ class Gathered:
                     target[:, ours] = source[:, rows][:, ours]
 
     def close(self) -> None:
-        """A buffer that holds a failed step's error would pass it on to every gather that it is donated to."""
-        staging: jax.Array | None = self.staging
-        try:
-            if self.staging.is_ready():
-                self.staging.block_until_ready()
-        except jax.errors.JaxRuntimeError:
-            staging = None
-        self._outward.give_back(self.piece.programs, staging)
+        self._outward.give_back(self.piece.programs, self.staging)
 
 
 class Transfer:
@@ -107,7 +100,7 @@ class Transfer:
         pieces, patience = self._pieces(sources), within(_SNAPSHOT_PATIENCE)
         with contextlib.suppress(TimeoutError), self._live.turns.take(patience) if pieces else contextlib.nullcontext():
             for piece in pieces:
-                if not self._live.outward.snapshots.acquire(blocking=False):
+                if not (self._live.outward.has_room() and self._live.outward.snapshots.acquire(blocking=False)):
                     break
                 try:
                     self._snapshots.append(Gathered(self._live, piece, self._check))
@@ -158,6 +151,7 @@ class Transfer:
         try:
             while pieces or ahead:
                 while pieces and len(ahead) < _AHEAD:
+                    poll(self._live.outward.has_room, self._check)
                     ahead.append(Gathered(self._live, pieces.popleft(), self._check))
                 yield ahead[0]
                 ahead.popleft().close()
