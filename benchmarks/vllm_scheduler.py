@@ -17,7 +17,7 @@ from kvkeep import Full, Group, Keys, Layout, Lease, Span
 from kvkeep.eviction import DEFAULT_POLICY, POLICIES
 from kvkeep.store.decider import Decider
 from kvkeep.store.jobs import Ended, Filled, Loaded, Released
-from kvkeep.store.stats import Stats
+from kvkeep.store.stats import Tally
 
 BLOCK_TOKENS, BLOCK_BYTES, BLOCKS, ROUNDS = 16, 2 << 20, 256, 300
 LAYOUT = Layout((Group(Full(), BLOCK_TOKENS, (BLOCK_BYTES,)),))
@@ -31,16 +31,16 @@ def kvkeep_side(capacity, per_chunk):
         timeout=2,
         chunk_tokens=per_chunk * BLOCK_TOKENS,
     )
-    table, stats = tuple(range(1, BLOCKS + 1)), Stats()
+    table, tally = tuple(range(1, BLOCKS + 1)), Tally()
 
     def run(keys, _):
         assert decider.lookup(keys).tokens == 0
         job = decider.save(keys, [Span(0, 0, table)], Lease()).id
-        for result in (Filled(job, True), Released(job), Ended(job, stats)):
+        for result in (Filled(job, True), Released(job), Ended(job, tally)):
             decider.receive(result)
         assert decider.lookup(keys).tokens == BLOCKS * BLOCK_TOKENS
         job = decider.load(keys, [Span(0, 0, table)], Lease()).id
-        decider.receive(Loaded(job, ((0, range(BLOCKS)),), True, stats))
+        decider.receive(Loaded(job, ((0, range(BLOCKS)),), True, tally))
         decider.outbox.clear()
 
     return run

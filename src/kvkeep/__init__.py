@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from kvkeep.paged.cache import PagedCache
     from kvkeep.paged.jax_arena import JaxPages
     from kvkeep.paged.scheduler import Scheduler
+    from kvkeep.store.prometheus import Metrics
     from kvkeep.store.store import Store
 
 __all__ = [
@@ -41,6 +42,7 @@ __all__ = [
     "Keys",
     "Layout",
     "Lease",
+    "Metrics",
     "OutOfPagesError",
     "PagedCache",
     "PagesLostError",
@@ -67,6 +69,7 @@ _HOMES = {
     "Keys": "core.keys",
     "Layout": "core.layout",
     "Lease": "core.lease",
+    "Metrics": "store.prometheus",
     "PagedCache": "paged.cache",
     "Scheduler": "paged.scheduler",
     "Span": "core.placement",

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -42,9 +43,27 @@ def test_the_server_reads_back_what_was_given_whatever_its_environment(monkeypat
 
 
 @pytest.mark.parametrize(
-    ("arguments", "cause"), [(["--ram", "64"], "needs a unit"), (["--disk", __file__], "not a folder")]
+    ("arguments", "cause"),
+    [
+        (["--ram", "64"], "needs a unit"),
+        (["--disk", __file__], "not a folder"),
+        (["--role", "kv_producer"], "a kv_producer needs one"),
+        (["--role", "prefill"], "is not kv_both"),
+        (["redis://:s3cret@host"], "redis://...@host"),
+    ],
 )
 def test_a_mistake_prints_no_configuration(arguments, cause):
     done = vllm_config(*arguments)
     assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (2, "", 1)
     assert cause in done.stderr
+
+
+def test_a_pools_password_goes_to_a_private_file_and_not_into_what_vllm_logs():
+    done = vllm_config("--role", "kv_consumer", "--pool", "valkeys://an%40n:s3cr@t@a:1,b/0?ttl=1h")
+    assert "s3cr" not in done.stdout + done.stderr
+    printed = json.loads(done.stdout)
+    url = vllm_settings(**printed["kv_connector_extra_config"]).pool
+    assert (printed["kv_role"], str(url), url.user) == ("kv_consumer", "valkeys://a:1,b:6379", "an@n")
+    path = Path(url.options["password_file"])
+    assert (path.read_text(), path.stat().st_mode & 0o777, url.options["ttl"]) == ("s3cr@t", 0o600, 3600)
+    assert str(path) in done.stderr

@@ -89,7 +89,7 @@ def test_lookups_lease_nothing(store):
     engine.save(store, sequence(33))
     assert [store.lookup(engine.keys(sequence(33))) for _ in range(3)] == [32] * 3
     stats = store.stats()
-    assert (stats.leases, stats.lookups, stats.hits, stats.lookup_tokens, stats.hit_tokens) == (0, 3, 3, 99, 96)
+    assert (stats.leases, stats.lookups, stats.hits, stats.lookup_tokens, stats.hit_tokens) == (0, 3, 3, 99, {})
 
 
 def test_ram_evicts_old_tails_first_and_never_a_sequences_own_start():

@@ -53,8 +53,8 @@ def hits_return(engine, store, tokens=TOKENS):
 def costs_nothing(engine, store):
     """Following requests miss, with no deadline missed."""
     before = store.stats().faults
-    assert engine.fetch(store, TOKENS) == 0
-    assert store.stats().faults - before == {"rested": 1}
+    assert store.lookup(keys := engine.keys(TOKENS)) == 0
+    assert (store.stats().faults - before, keys.miss) == ({"rested": 1}, "rested")
 
 
 def test_a_pool_that_is_down_at_the_start_is_named_once_and_used_when_it_comes(server, engine, caplog):

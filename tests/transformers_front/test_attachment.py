@@ -198,7 +198,7 @@ def test_conversations_on_threads_spill_to_disk_and_see_only_their_own(disk):
     ):
         torch.testing.assert_close(list(pool.map(converse, range(1, 9))), cold, atol=2e-4, rtol=0)
         stats = kept.stats()
-    assert stats.hit_tokens >= 8 * (80 + 112)
+    assert stats.hit_tokens.total() >= 8 * (80 + 112)
     assert stats.loaded_bytes["disk"] > 0
 
 

@@ -113,7 +113,7 @@ def test_damage_on_one_rank_is_one_recompute_and_heals(config, disk, groups, run
         for computed in (100, 4):
             rig.forget()
             assert rig.ask(A) == computed
-        assert rig.counts["failed_loads"] == 1
+        assert rig.counts["misses/damaged"] + rig.counts["misses/missing"] == 1
 
 
 @pytest.mark.parametrize("groups", GROUPS)

@@ -89,6 +89,7 @@ def test_a_promise_that_is_not_kept_costs_the_timeout_and_then_what_there_is_is_
         start = time.monotonic()
         assert finish(consumer, decode(consumer, prompt(100) + prompt(100, 1), {"kvkeep_tokens": 192})) == 200 - 96
         assert 1 <= time.monotonic() - start < 10
+        assert consumer.counts["missed_tokens/not_handed_over"] == 192 - 96
 
 
 def test_nothing_is_awaited_that_cannot_come(config, valkey, log):
@@ -99,9 +100,20 @@ def test_nothing_is_awaited_that_cannot_come(config, valkey, log):
         params = promise_of(producer, prompt(100, 1), {"do_remote_decode": True})
         for seed, given in enumerate([params, params, unsaved, {"kvkeep_tokens": "96"}, {"kvkeep_tokens": -1}], 2):
             assert finish(consumer, decode(consumer, prompt(100, seed), given)) == 100
-        assert log.text.count("its producer's keys are not this instance's") == 1
+        assert len({record for record in log.records if "its producer's keys are not" in record.getMessage()}) == 1
         valkey.kill()
         assert finish(consumer, decode(consumer, prompt(100, 1), params)) == 100
+
+
+def test_a_client_can_ask_why_its_request_missed(config, valkey):
+    with Rig(config, pool=valkey.url, ram=0) as rig:
+        for harm, reason in [("PING", "new"), ("PING", None), ("FLUSHALL", "evicted")]:
+            valkey.ask(harm)
+            assert promise_of(rig, prompt(100), {"kvkeep_explain": True}) == {"kvkeep_miss": reason}
+            rig.settle()
+            rig.forget()
+        rig.ask(prompt(100), prompt_logprobs=1)
+        assert rig.counts["missed_tokens/uncacheable"] == 100
 
 
 def test_a_role_needs_somewhere_to_hand_over(config):

@@ -81,6 +81,7 @@ class _Report:
         else:
             result["text"] = self._tokenizer.decode(outcome.token_ids, skip_special_tokens=True)
             result["prompt_tokens"], result["cached_tokens"] = outcome.prompt_tokens, outcome.cached_tokens
+            result["miss"] = outcome.miss
             result["new_tokens"], result["finish_reason"] = len(outcome.token_ids), outcome.finish_reason
             self._read += outcome.prompt_tokens
             self._reused += outcome.cached_tokens

@@ -78,5 +78,6 @@ class Visit:
     id: int | None = None
     prompt_tokens: int = 0
     has_saved: bool = False
+    miss: str | None = None
     is_suspended: bool = False
     """Set by whoever owns its pages, while it waits to get them back."""

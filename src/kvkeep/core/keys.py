@@ -58,6 +58,11 @@ class Keys:
         """The length of the sequence in tokens."""
         return len(self.chain) * self.layout.key_tokens + len(self._rest) // _TOKEN.itemsize
 
+    @property
+    def miss(self) -> str | None:
+        """Why the latest lookup or load under these keys brought less than the longest possible hit, if it did."""
+        return self.visit.miss
+
     def extend(self, tokens: Tokens) -> None:
         """Append tokens to the sequence."""
         ids = np.asarray(tokens)

@@ -39,6 +39,8 @@ class Request:
     """The longest chunk with which it still fits alone."""
     output: list[int] = field(default_factory=list)
     cached_tokens: int = 0
+    miss: str | None = None
+    """Why that is less than it could have been, where there are tiers to tell."""
     finished: bool = False
     _sequence: Sequence | None = None
     _work: "Work | None" = None
@@ -297,7 +299,7 @@ class Scheduler:
             request._sequence.stop_committing()
         if "opened" not in request._events:
             request._events.add("opened")
-            request.cached_tokens = request._sequence.history
+            request.cached_tokens, request.miss = request._sequence.history, request._known.keys.miss
 
     def _would_repeat(self, request: Request, work: Work) -> bool:
         """Whether this step computes a page of the request's own prompt, which it can reuse by waiting a step."""

@@ -5,7 +5,7 @@ order, and each of their results to `receive`.
 """
 
 import itertools
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,6 +18,7 @@ from kvkeep.core.index import Piece
 from kvkeep.core.keys import Key, Keys
 from kvkeep.core.lease import Lease
 from kvkeep.core.placement import Placement, Span, place
+from kvkeep.core.retention import Full
 from kvkeep.eviction.policy import Policy
 from kvkeep.eviction.use import Use
 from kvkeep.store.jobs import (
@@ -37,9 +38,10 @@ from kvkeep.store.jobs import (
     SaveJob,
     TierRead,
 )
+from kvkeep.store.ledger import Fate, Ledger, first_fault
 from kvkeep.store.ram_index import Entry, RamEvent, RamIndex
 from kvkeep.store.stats import Stats
-from kvkeep.store.tickets import Load, Lookup, Save
+from kvkeep.store.tickets import TIERS, Load, Lookup, Save
 from kvkeep.store.uses import Uses, Witness
 from kvkeep.store.worth import Cell, ranked_cells
 
@@ -57,7 +59,9 @@ class _Looking:
     length: int
     present: list[Present]
     holes: list[tuple[int, range]]
+    held: int
     awaited: int
+    is_patient: bool
 
 
 @dataclass
@@ -65,6 +69,8 @@ class _Loading:
     ticket: Load
     lease: Lease
     entries: list[Entry]
+    keys: Keys
+    tokens: int
 
 
 @dataclass
@@ -75,6 +81,7 @@ class _Saving:
     fresh: list[Entry] = field(default_factory=list)
     new_keys: list[Key] = field(default_factory=list)
     skips_ram: bool = False
+    fate: Fate = field(default_factory=lambda: Fate("still_saving"))
 
 
 class Decider:
@@ -104,7 +111,7 @@ class Decider:
         self._saves: dict[JobId, _Saving] = {}
         self._answers: defaultdict[tuple[JobId, type], list[Any]] = defaultdict(list)
         self._queued = 0
-        self._stats = Stats()
+        self.ledger = Ledger()
 
     def lookup(
         self,
@@ -113,12 +120,16 @@ class Decider:
         seconds: float | None = None,
         on_device: Sequence[Present] = (),
         awaited: int = 0,
+        is_patient: bool = False,
     ) -> Lookup:
-        """Find the longest reusable length. The engine can already continue at `held`, so those pages count too."""
+        """Find the longest reusable length. The engine can already continue at `held`, so those pages count too.
+
+        Another instance has promised the length `awaited`. With `is_patient`, the caller asks again until it is there.
+        """
         self.uses.begin(keys, is_lookup=True)
         ticket = Lookup(next(self._ids), self._timeout if seconds is None else seconds)
         limit = hit_limit(keys.layout, len(keys))
-        state = _Looking(ticket, keys, len(keys), absent(keys.layout, limit), [], awaited)
+        state = _Looking(ticket, keys, len(keys), absent(keys.layout, limit), [], held, awaited, is_patient)
         for present, flags in zip(state.present, on_device, strict=False):
             present |= flags
         for index, (group, present) in enumerate(zip(keys.layout.groups, state.present, strict=True)):
@@ -133,8 +144,10 @@ class Decider:
             self._answer(state)
         return ticket
 
-    def load(self, keys: Keys, spans: Sequence[Span], lease: Lease, seconds: float | None = None) -> Load:
-        """Fill the device pages of `spans`, from RAM where it has them."""
+    def load(
+        self, keys: Keys, spans: Sequence[Span], lease: Lease, seconds: float | None = None, tokens: int | None = None
+    ) -> Load:
+        """Fill the device pages of `spans`, from RAM where it has them. That spares computing `tokens`."""
         cells = self._cells(keys, spans)
         use = self.uses.describe(keys, cells)
         from_ram, from_tiers, entries, places = [], [], [], []
@@ -154,7 +167,7 @@ class Decider:
         seconds = allowance(self._timeout if seconds is None else seconds, size)
         ticket = Load(next(self._ids), seconds, present=absent(keys.layout, len(keys)))
         ticket.ram_share = 1 - _size(keys, [read.span for read in from_tiers]) / max(size, 1)
-        self._loads[ticket.id] = _Loading(ticket, lease, entries)
+        self._loads[ticket.id] = _Loading(ticket, lease, entries, keys, tokens or _tokens(keys, spans))
         used = tuple(cell[0] for cell in cells) if self._lower_tiers else ()
         self.outbox.append(
             LoadJob(ticket.id, seconds, tuple(from_ram), tuple(from_tiers), used, use if self._lower_tiers else None)
@@ -169,7 +182,7 @@ class Decider:
         """
         cells = self._cells(keys, spans, prefix)
         if len(self._saves) >= MAX_SAVES:
-            return self.drop_save(lease)
+            return self.drop_save(lease, keys)
         state, use = _Saving(Save(next(self._ids)), lease), self.uses.describe(keys, cells, prefix=prefix)
         keys.visit.has_saved = True
         # Lease what is here before making room, so that a sequence's tail never evicts its own prefix.
@@ -197,8 +210,12 @@ class Decider:
         self._touch(keys, use, ranked, places)
         for at, entry, source in new:
             keeps[at] = self._keep_new(state, entry, source)
+        if use.stores:
+            self.ledger.remember([entry.chunk.keys[0] for _, entry, _ in new], state.fate)
+        else:
+            self.ledger.remember([chunk.keys[0] for chunk, _, _, _ in cells], Fate("not_saved"))
         if state.skips_ram and not self._lower_tiers:
-            self._stats.dropped_saves["no_room"] += 1
+            self.ledger.stats.dropped_saves["no_room"] += 1
         self._saves[state.ticket.id] = state
         self._queued += state.ticket.size
         waiting = self._queued + sum(entry.size for entry in found)
@@ -207,9 +224,10 @@ class Decider:
         self.outbox.append(SaveJob(state.ticket.id, state.ticket.seconds, tuple(keeps), keys.model, told))
         return state.ticket
 
-    def drop_save(self, lease: Lease) -> Save:
+    def drop_save(self, lease: Lease, keys: Keys) -> Save:
         """Give up a save under backpressure."""
-        self._stats.dropped_saves["backpressure"] += 1
+        self.ledger.stats.dropped_saves["backpressure"] += 1
+        self.ledger.remember(keys.chain[-1:], Fate("save_dropped"))
         lease.release()
         return Save(next(self._ids), done=True, visible=True, ended=True)
 
@@ -240,7 +258,7 @@ class Decider:
         results = self._answers[result.job, type(result)]
         results.append(result)
         if isinstance(result, Found | Loaded | Ended):
-            self._stats.add(result.stats)
+            self.ledger.add(result.tally)
         if len(results) < self._ranks:
             return
         del self._answers[result.job, type(result)]
@@ -255,17 +273,13 @@ class Decider:
                 self._saves[result.job].ticket.done = True
                 self._saves[result.job].lease.release()
             case Ended():
-                state = self._saves.pop(result.job)
-                state.ticket.visible = state.ticket.ended = True
-                self._queued -= state.ticket.size
-                self._ram.release(state.entries)
+                self._ended(self._saves.pop(result.job), results)
 
     def stats(self) -> Stats:
-        pages = len(self._loads) + sum(not state.ticket.done for state in self._saves.values())
-        jobs = len(self._lookups) + len(self._loads) + len(self._saves)
-        stats = Stats(ram_bytes=self._ram.used, jobs=jobs, leases=self._ram.leases + pages)
-        stats.evictions["ram"] = self._ram.evictions
-        stats.add(self._stats)
+        stats = self.ledger.snapshot()
+        stats.jobs = len(self._lookups) + len(self._loads) + len(self._saves)
+        stats.leases = self._ram.leases + len(self._loads) + sum(not s.ticket.done for s in self._saves.values())
+        stats.ram_bytes, stats.evictions["ram"] = self._ram.used, self._ram.evictions
         return stats
 
     def _cells(self, keys: Keys, spans: Sequence[Span], prefix: bool = True) -> list[Cell]:
@@ -291,20 +305,21 @@ class Decider:
         state.fresh.append(entry)
         return Keep(entry.chunk, entry.extent, source)
 
-    def _answer(self, state: _Looking) -> None:
-        tokens = longest_hit(state.keys.layout, state.present, hit_limit(state.keys.layout, state.length))
-        state.ticket.is_early = tokens < state.awaited and bool(state.holes)
-        if not state.ticket.is_early:
-            self._stats.add(Stats(lookups=1, hits=int(tokens > 0), lookup_tokens=state.length, hit_tokens=tokens))
-        state.ticket.tokens, state.ticket.done = tokens, True
+    def _answer(self, state: _Looking, fault: str | None = None) -> None:
+        ticket, layout = state.ticket, state.keys.layout
+        ticket.tokens, ticket.done = longest_hit(layout, state.present, hit_limit(layout, state.length)), True
+        is_short = ticket.tokens < state.awaited
+        ticket.is_early = is_short and state.is_patient and bool(state.holes) and not fault
+        if not ticket.is_early:
+            cause = fault or ("not_handed_over" if is_short else None)
+            self.ledger.lookup(state.keys, state.length, state.held, ticket.tokens, state.present, cause)
+            self.ledger.time("lookup", ticket)
 
     def _found(self, state: _Looking, results: list[Found]) -> None:
         for at, (group, run) in enumerate(state.holes):
             state.present[group][run.start : run.stop] |= np.logical_and.reduce([r.present[at] for r in results])
-        if any(result.stats.faults for result in results):
-            state.awaited = 0
         state.ticket.pool_share = results[0].pages["pool"] / max(results[0].pages.total(), 1)
-        self._answer(state)
+        self._answer(state, first_fault(result.tally for result in results))
 
     def _loaded(self, state: _Loading, results: list[Loaded]) -> None:
         ticket = state.ticket
@@ -313,7 +328,10 @@ class Decider:
             arrivals[group][run.start : run.stop] += 1
         ticket.present = [count >= self._ranks for count in arrivals]
         ticket.complete = all(result.complete for result in results)
-        ticket.tiers = tuple(sorted({tier for result in results for tier in result.stats.loaded_bytes}, reverse=True))
+        tiers = {tier for result in results for name, tier in result.tally if name == "loaded_bytes"}
+        ticket.tiers = tuple(tier for tier in TIERS if tier in tiers)
+        self.ledger.load(state.keys, state.tokens, ticket.complete, [result.tally for result in results])
+        self.ledger.time("load", ticket)
         ticket.done = True
         self._ram.release(state.entries)
         state.lease.release()
@@ -326,6 +344,14 @@ class Decider:
             else:
                 self._ram.remove(entry)
         state.ticket.visible = not (state.skips_ram and self._lower_tiers)
+
+    def _ended(self, state: _Saving, results: list[Ended]) -> None:
+        state.ticket.visible = state.ticket.ended = True
+        self._queued -= state.ticket.size
+        self._ram.release(state.entries)
+        is_dropped = any(name == "dropped_saves" for result in results for name, _ in result.tally)
+        state.fate.reason = "save_dropped" if is_dropped or (state.skips_ram and not self._lower_tiers) else "evicted"
+        self.ledger.time("save", state.ticket)
 
 
 def _for_each_keep(use: Use, covers: list[list[Piece[Entry]]], keeps: int) -> Use:
@@ -342,3 +368,12 @@ def _chunk(keys: Keys, group: int, run: range) -> Chunk:
 
 def _size(keys: Keys, spans: Sequence[Span]) -> int:
     return sum(len(span.pages) * keys.layout.groups[span.group].page_bytes for span in spans)
+
+
+def _tokens(keys: Keys, spans: Sequence[Span]) -> int:
+    """The tokens that loading these spans spares. A window or a state stands for all that came before it."""
+    groups, full = keys.layout.groups, Counter[int]()
+    for span in spans:
+        if isinstance(groups[span.group].retention, Full):
+            full[span.group] += len(span.pages) * groups[span.group].page_tokens
+    return max(full.values() or [span.run.stop * groups[span.group].page_tokens for span in spans], default=0)

@@ -15,7 +15,7 @@ from kvkeep.core.hits import Present
 from kvkeep.core.keys import Key
 from kvkeep.core.placement import Placement, Span
 from kvkeep.eviction.use import Use
-from kvkeep.store.stats import Stats
+from kvkeep.store.stats import Tally
 
 JobId = NewType("JobId", int)
 
@@ -96,7 +96,7 @@ class Found:
     present: tuple[Present, ...]
     pages: Counter[str]
     """How many of them each tier is the nearest to have."""
-    stats: Stats
+    tally: Tally
 
 
 @dataclass(frozen=True)
@@ -106,7 +106,7 @@ class Loaded:
     job: JobId
     runs: tuple[tuple[int, range], ...]
     complete: bool
-    stats: Stats
+    tally: Tally
 
 
 @dataclass(frozen=True)
@@ -129,7 +129,7 @@ class Ended:
     """This rank has let go of the save's extents too."""
 
     job: JobId
-    stats: Stats
+    tally: Tally
 
 
 Job = LookupJob | LoadJob | SaveJob

@@ -13,7 +13,7 @@ from kvkeep.devices.base import Device, Fence, bind
 from kvkeep.store.gate import Gate, ShutError
 from kvkeep.store.jobs import Chunk, Result
 from kvkeep.store.rank import Rank, WatchedTier
-from kvkeep.store.stats import Stats
+from kvkeep.store.stats import Tally
 from kvkeep.store.workers import Workers
 from kvkeep.tiers.base import Tier
 from kvkeep.tiers.health import RestingError
@@ -35,7 +35,7 @@ class Run:
         self._rank = rank
         self._report = report
         self._lock = threading.Lock()
-        self._stats = Stats()
+        self._tally = Tally()
         self._waiting_for: list[WatchedTier] = []
 
     def start(self) -> None:
@@ -47,14 +47,12 @@ class Run:
 
     def _count(self, counter: str, label: str, amount: int = 1) -> None:
         with self._lock:
-            getattr(self._stats, counter)[label] += amount
+            self._tally[counter, label] += amount
 
-    def _counted(self) -> Stats:
+    def _counted(self) -> Tally:
         """The counts so far. Workers that were stuck may go on counting, so this hands over a copy."""
-        stats = Stats()
         with self._lock:
-            stats.add(self._stats)
-        return stats
+            return self._tally.copy()
 
     def _spawn(self, workers: Workers, gate: Gate, work: Callable[[], None]) -> None:
         """Run `work` in the background as one of the things that `gate` waits for."""
@@ -81,7 +79,7 @@ class Run:
             while not is_over() and (watched := next(tiers, None)) is not None:
                 if watched.reads.available():
                     return self._spawn(watched.readers, gate, partial(turn, watched))
-                self._fault("rested")
+                self._goes_without(watched.tier.name)
 
         proceed()
 
@@ -109,13 +107,18 @@ class Run:
             pass
         except RecordError as error:
             self._fault(error.kind)
-        except RestingError:
-            self._fault("rested")
+        except RestingError as error:
+            self._goes_without(error.tier)
         except OSError:
             self._fault("io_error")
         except Exception:
             log.exception("A copy failed, and is treated as a miss.")
             self._fault("error")
+
+    def _goes_without(self, tier: str) -> None:
+        with self._lock:
+            self._tally["rested", tier] = 1
+        self._fault("rested")
 
     def _fault(self, kind: str) -> None:
         self._count("faults", kind)

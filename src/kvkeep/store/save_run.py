@@ -79,7 +79,7 @@ class SaveRun(CopyRun):
 
     def _is_usable(self, watched: WatchedTier) -> bool:
         if not (usable := watched.writes.available()):
-            self._dropped = "rested"
+            self._goes_without(watched.tier.name)
         return usable
 
     def _write_all(self, watched: WatchedTier) -> None:
@@ -126,8 +126,11 @@ class SaveRun(CopyRun):
         return self._rank.ram.view(offset, aligned(size), self._pinner)
 
     def _fault(self, kind: str) -> None:
-        super()._fault(kind)
-        self._dropped = self._dropped or ("rested" if kind == "rested" else "fault")
+        if kind == "rested":
+            self._dropped = kind
+        else:
+            super()._fault(kind)
+            self._dropped = self._dropped or "fault"
 
     def _written(self) -> None:
         self._pages.shut()

@@ -1,34 +1,79 @@
-"""The store's counters."""
+"""The store's counters. `stats()`, Prometheus and vLLM all show these, by the descriptions here."""
 
+import bisect
+import dataclasses
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal, NamedTuple
+
+
+class Metric(NamedTuple):
+    kind: Literal["counter", "gauge", "histogram"]
+    text: str
+    label: str | None = None
+
+
+def counter(text: str, label: str | None = None) -> Any:
+    return field(default_factory=Counter if label else int, metadata={"metric": Metric("counter", text, label)})
+
+
+def gauge(text: str) -> Any:
+    return field(default=0, metadata={"metric": Metric("gauge", text)})
+
+
+@dataclass
+class Latency:
+    """A histogram. Bucket i has the jobs that took at most `BOUNDS[i]` seconds and fit in no earlier one."""
+
+    BOUNDS: ClassVar = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, float("inf"))
+
+    counts: Counter[int] = field(default_factory=Counter)
+    sums: dict[int, float] = field(default_factory=dict)
+
+    @property
+    def count(self) -> int:
+        return self.counts.total()
+
+    @property
+    def seconds(self) -> float:
+        return sum(self.sums.values())
+
+    def observe(self, seconds: float) -> None:
+        bucket = bisect.bisect_left(self.BOUNDS, seconds)
+        self.counts[bucket] += 1
+        self.sums[bucket] = self.sums.get(bucket, 0.0) + seconds
 
 
 @dataclass
 class Stats:
-    """Totals since the store opened, then its present load. docs/architecture.md lists the labels."""
+    """Totals since the store opened, then its present load. docs/operating.md lists the labels."""
 
-    lookups: int = 0
-    hits: int = 0
-    lookup_tokens: int = 0
-    hit_tokens: int = 0
-    loaded_bytes: Counter[str] = field(default_factory=Counter)
-    """By tier."""
-    saved_bytes: Counter[str] = field(default_factory=Counter)
-    """By tier."""
-    evictions: Counter[str] = field(default_factory=Counter)
-    """Records, by tier."""
-    dropped_saves: Counter[str] = field(default_factory=Counter)
-    """Saves that left something out, by reason."""
-    faults: Counter[str] = field(default_factory=Counter)
-    """By kind."""
+    lookups: int = counter("Lookups.")
+    hits: int = counter("Lookups that found anything beyond what the engine held.")
+    lookup_tokens: int = counter("Tokens that were looked up.")
+    hit_tokens: Counter[str] = counter("Tokens that were loaded instead of computed.", "tier")
+    misses: Counter[str] = counter("Lookups and loads that brought less than they could have.", "reason")
+    missed_tokens: Counter[str] = counter("Tokens that were computed because of those misses.", "reason")
+    loaded_bytes: Counter[str] = counter("Bytes loaded, summed over ranks.", "tier")
+    saved_bytes: Counter[str] = counter("Bytes saved, summed over ranks.", "tier")
+    evictions: Counter[str] = counter("Chunks evicted.", "tier")
+    dropped_saves: Counter[str] = counter("Saves that left something out.", "reason")
+    faults: Counter[str] = counter("Faults, damaged records among them.", "kind")
+    rested: Counter[str] = counter("Jobs that went without a tier because it was resting or down.", "tier")
+    job_seconds: dict[str, Latency] = field(
+        default_factory=dict,
+        metadata={"metric": Metric("histogram", "Time from planning a job to its last result.", "job")},
+    )
 
-    ram_bytes: int = 0
-    jobs: int = 0
-    leases: int = 0
-    """Held by those jobs, on RAM chunks and on device pages."""
+    ram_bytes: int = gauge("Bytes in each rank's RAM tier.")
+    jobs: int = gauge("Jobs in flight.")
+    leases: int = gauge("Leases that those jobs hold, on RAM chunks and on device pages.")
 
-    def add(self, other: "Stats") -> None:
-        for name, value in vars(other).items():
-            if value:
-                setattr(self, name, getattr(self, name) + value)
+
+Tally = Counter[tuple[str, str]]
+"""What a rank has counted in one job, by counter and label."""
+
+
+def metrics(kind: type[Stats] = Stats) -> Iterator[tuple[str, Metric]]:
+    return ((member.name, member.metadata["metric"]) for member in dataclasses.fields(kind))

@@ -105,10 +105,15 @@ class Store:
             with self._changed:
                 self._decider.uses.begin(keys, is_lookup=True)
 
-    def drop_save(self) -> None:
+    def drop_save(self, keys: Keys) -> None:
         """Count a save that the engine gave up, because earlier ones still hold too much of its memory."""
         with self._changed:
-            self._decider.drop_save(Lease())
+            self._decider.drop_save(Lease(), keys)
+
+    def pass_over(self, tokens: int) -> None:
+        """Count a request that the engine cannot cache."""
+        with self._changed:
+            self._decider.ledger.miss(None, "uncacheable", tokens)
 
     def wait(self, ticket: Ticket, seconds: float | None = None) -> bool:
         """Whether a job let go of its pages in time. With no `seconds`, only a hung device makes this False."""

@@ -1,10 +1,13 @@
 """What a caller holds while a job runs. The deciding half fills these in as results arrive."""
 
+import time
 from dataclasses import dataclass, field
 
 from kvkeep.core.hits import Present
 from kvkeep.core.placement import Placement
 from kvkeep.store.jobs import JobId
+
+TIERS = "ram", "disk", "pool"
 
 
 @dataclass(eq=False)
@@ -14,6 +17,7 @@ class Ticket:
     """How long the job may take."""
     done: bool = False
     """Whether a lookup has its answer, or a copy has let go of the device pages and released their lease."""
+    started: float = field(default_factory=time.monotonic)
 
 
 @dataclass(eq=False)

@@ -20,6 +20,9 @@ _RELAPSE_SECONDS = 30.0
 class RestingError(OSError):
     """The tier knows that it is down, has said so, and will find out by itself when it is back."""
 
+    tier = "pool"
+    """No other tier watches itself."""
+
 
 class Health:
     """The state of one direction of one tier. A full disk stops writes, but must not stop reads."""

@@ -148,7 +148,9 @@ class Attachment:
         return None
 
     def _ran_uncached(self, tokens: int, reason: str) -> None:
-        self.last = Report(tokens, reason=reason)
+        self.last = Report(tokens, reason=reason, miss="uncacheable")
+        if tokens and self._store.is_open:
+            self._store.pass_over(tokens)
         if reason not in self._said:
             self._said.add(reason)
             log.warning("Running without kvkeep: %s.", reason)

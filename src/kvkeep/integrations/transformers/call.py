@@ -18,6 +18,7 @@ from kvkeep.integrations.transformers.prompts import CACHE_NAMES, Prompts
 from kvkeep.integrations.transformers.reply import SPARE_TOKENS, Reply
 from kvkeep.integrations.transformers.saver import Saver
 from kvkeep.integrations.transformers.tape import Memory
+from kvkeep.store.tickets import TIERS
 
 
 @dataclass(frozen=True)
@@ -27,9 +28,11 @@ class Report:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     tier: str | None = None
-    """Where the cached tokens came from: "ram", "disk" or "ram+disk"."""
+    """Where the cached tokens came from: "ram", "disk", "pool", or several, as in "ram+disk"."""
     reason: str | None = None
     """Why the call ran without kvkeep, if it did."""
+    miss: str | None = None
+    """Why less was reused than could have been, for the prompt that had the most to compute."""
 
 
 class Call:
@@ -94,8 +97,9 @@ class Call:
         prefill.look_up(prompts)
         report(Report(total(lambda p: len(p.keys)), total(lambda p: p.hit)))
         cache, outputs = prefill.run(batch, prompts)
-        tier = "+".join(sorted(prefill.tiers, reverse=True)) or None
-        report(Report(total(lambda p: len(p.keys)), total(lambda p: p.reused), tier))
+        tier = "+".join(name for name in TIERS if name in prefill.tiers) or None
+        worst = max(prompts, key=lambda prompt: len(prompt.keys) - prompt.reused)
+        report(Report(total(lambda p: len(p.keys)), total(lambda p: p.reused), tier, miss=worst.keys.miss))
 
         arguments[batch.cache_name] = cache.stock
         pad_token = config._pad_token_tensor

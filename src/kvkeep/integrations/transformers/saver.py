@@ -42,7 +42,7 @@ class Saver:
             return
         self._forget_finished()
         if sum(saver._size for saver in list(self.lingering)) > _MAX_LINGERING:
-            self.store.drop_save()
+            self.store.drop_save(keys)
             return
         # The lease has nothing to do: tapes are never overwritten, and the job's fence keeps them alive.
         with unless_closed(self.store):

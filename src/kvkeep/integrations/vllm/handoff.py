@@ -9,7 +9,7 @@ from typing import Any
 
 from kvkeep.core.hits import hit_limit
 from kvkeep.core.keys import Keys
-from kvkeep.integrations.vllm.tracks import Track
+from kvkeep.integrations.vllm.tracks import Track, transfer_params
 
 log = logging.getLogger("kvkeep")
 
@@ -23,7 +23,7 @@ class Handoff:
 
     def promise(self, request: Any, track: Track | None) -> dict[str, Any] | None:
         """The `kv_transfer_params` of a finished request's reply."""
-        given = _params(request)
+        given = transfer_params(request)
         if self._role != "kv_producer" and not (self._role == "kv_both" and given.get("do_remote_decode")):
             return None
         tokens, key = 0, ""
@@ -37,7 +37,7 @@ class Handoff:
 
     def awaited(self, request: Any, keys: Keys) -> int:
         """The length that a new request has been promised, if that can come at all."""
-        given = _params(request)
+        given = transfer_params(request)
         tokens = given.get(_TOKENS)
         if self._role == "kv_producer" or type(tokens) is not int or tokens <= 0 or request.num_preemptions:
             return 0
@@ -52,10 +52,6 @@ class Handoff:
                 request.request_id,
             )
         return 0
-
-
-def _params(request: Any) -> dict[str, Any]:
-    return params if isinstance(params := request.kv_transfer_params, dict) else {}
 
 
 def _mark(keys: Keys, tokens: int) -> str:

@@ -24,7 +24,7 @@ from kvkeep.integrations.vllm.messages import Handshake, Orders
 from kvkeep.integrations.vllm.metrics import Meter
 from kvkeep.integrations.vllm.pins import Pins
 from kvkeep.integrations.vllm.replicas import local_replicas
-from kvkeep.integrations.vllm.tracks import Track, start_track
+from kvkeep.integrations.vllm.tracks import Track, start_track, transfer_params
 from kvkeep.settings import Settings
 from kvkeep.store.decider import Decider
 from kvkeep.store.jobs import LoadJob, LookupJob, Result
@@ -118,8 +118,8 @@ class SchedulerSide:
             if waited < self._timeout / 4 and self._decider.saves_of(keys, held):
                 return None
             seconds = self._timeout / 2 - min(waited, self._timeout / 4)
-            awaited = self._handoff.awaited(request, keys) if waited < self._timeout else 0
-            track.lookup = self._decider.lookup(keys, held, seconds, awaited=awaited)
+            awaited = self._handoff.awaited(request, keys)
+            track.lookup = self._decider.lookup(keys, held, seconds, (), awaited, is_patient=waited < self._timeout)
             track.held_at_lookup, track.again_at = held, now
             self._send(track, track.lookup)
         return max(track.lookup.tokens - held, 0) if track.lookup.done and not track.lookup.is_early else None
@@ -127,7 +127,11 @@ class SchedulerSide:
     def admit(self, request: Any, tables: blocks.Tables, external: int) -> None:
         """vLLM has given the request blocks, and `external` tokens of them are to be loaded."""
         track = self._tracks.get(request.request_id)
-        if track is None or track.keys is None:
+        if track is None:
+            return
+        if (track.keys is None or request.skip_reading_prefix_cache) and not request.num_preemptions:
+            self._decider.ledger.miss(track.keys, "uncacheable", request.num_prompt_tokens - track.held)
+        if track.keys is None:
             return
         track.pool_share = track.lookup.pool_share if track.lookup is not None else 0.0
         track.lookup = track.asked_at = None
@@ -138,8 +142,8 @@ class SchedulerSide:
         if external:
             spans = blocks.spans_to_load(self._layout, tables, track.held, track.held + external)
             # vLLM itself keeps the blocks until every rank has reported the load, also after an abort.
-            track.load = self._decider.load(track.keys, spans, Lease(), self._timeout / 2)
-            self._send(track, track.load, external)
+            track.load = self._decider.load(track.keys, spans, Lease(), self._timeout / 2, external)
+            self._send(track, track.load)
 
     def sources(self, request: Any, external: int) -> tuple[int, int, int]:
         """How many of a request's external tokens are to come from RAM, the disk and the pool."""
@@ -170,7 +174,10 @@ class SchedulerSide:
         """Returns the `kv_transfer_params` of its reply."""
         if (track := self._tracks.pop(request.request_id, None)) is not None:
             self._wind_up(track)
-        return self._handoff.promise(request, track)
+        miss = track and (track.keys.miss if track.keys is not None else "uncacheable")
+        log.debug("Request %s has ended. Its miss: %s.", request.request_id, miss)
+        reply = self._handoff.promise(request, track)
+        return {**(reply or {}), "kvkeep_miss": miss} if transfer_params(request).get("kvkeep_explain") else reply
 
     @property
     def is_busy(self) -> bool:
@@ -226,7 +233,7 @@ class SchedulerSide:
             return
         if not self._pins.has_room:  # A later step offers what the request still holds then.
             if not track.is_behind:
-                self._decider.drop_save(Lease())
+                self._decider.drop_save(Lease(), track.keys_to(length))
             track.is_behind = True
             return
         tables = self._manager.get_blocks(request.request_id).blocks
@@ -256,8 +263,8 @@ class SchedulerSide:
                 self.publisher.expect(save, request, keys, spans)
             self._send(track, save)
 
-    def _send(self, track: Track, ticket: Ticket, tokens: int = 0) -> None:
-        self.meter.watch(ticket, tokens)
+    def _send(self, track: Track, ticket: Ticket) -> None:
+        self.meter.watch(ticket)
         while self._decider.outbox:
             job = self._decider.outbox.popleft()
             if isinstance(job, LookupJob):

@@ -71,11 +71,14 @@ class Track:
         return AdapterUse(self.request.lora_request.lora_int_id, self.adapter.result() or b"", self.reuses_blocks)
 
 
+def transfer_params(request: Any) -> dict[str, Any]:
+    return params if isinstance(params := request.kv_transfer_params, dict) else {}
+
+
 def _hints(request: Any) -> Hints:
     """A connector cannot refuse a request. Unreadable hints may have been meant to keep it out of the tiers."""
-    params = request.kv_transfer_params
     try:
-        return read_hints(params.get("kvkeep") if isinstance(params, dict) else None)
+        return read_hints(transfer_params(request).get("kvkeep"))
     except SettingsError as error:
         name = str(error).partition(":")[0]
         level = logging.DEBUG if name in _misread else logging.WARNING

@@ -20,7 +20,7 @@ from kvkeep.paged.cache import DEFAULT_PRIORITY, PagedCache, Saving, read_device
 from kvkeep.paged.geometry import Geometry
 from kvkeep.paged.prompt import token_array
 from kvkeep.paged.scheduler import Request, Schedule, Scheduler, Work, check_count
-from kvkeep.store.stats import Stats
+from kvkeep.store.stats import Stats, counter, gauge
 from kvkeep.store.store import Store
 
 
@@ -34,16 +34,18 @@ class Completion:
     logprobs: list[float] = field(default_factory=list)
     cached_tokens: int = 0
     finish_reason: Literal["stop", "length", "cancelled"] | None = None
+    miss: str | None = None
+    """Why less of the prompt was reused than could have been."""
 
 
 @dataclass
 class EngineStats(Stats):
     """The store's counters, the requests that were preempted since the start, and the engine's memory."""
 
-    suspended: int = 0
-    recomputed: int = 0
-    device_bytes: int = 0
-    workspace_bytes: int = 0
+    suspended: int = counter("Requests that were preempted, and waited in the tiers.")
+    recomputed: int = counter("Requests that were preempted, and computed again.")
+    device_bytes: int = gauge("Device memory for pages.")
+    workspace_bytes: int = gauge("Device memory for attention's workspace.")
 
 
 class _Job(NamedTuple):
@@ -261,7 +263,7 @@ class Engine:
         chosen = choose(logits, [job.sampler if work.samples else None for work, job in zip(rows, jobs, strict=True)])
         for work, (completion, _, stops), token, logprob in zip(rows, jobs, *chosen, strict=True):
             self._scheduler.complete(work, token if work.samples else None)
-            completion.cached_tokens = work.request.cached_tokens
+            completion.cached_tokens, completion.miss = work.request.cached_tokens, work.request.miss
             if work.samples:
                 completion.token_ids.append(token)
                 completion.logprobs.append(logprob)
