@@ -6,7 +6,7 @@ VLLM_READY := .venv-vllm/.ready
 RIVALS := .venv-rivals/bin
 RIVALS_READY := .venv-rivals/.ready
 
-.PHONY: demo test check lint servers bench hops rivals
+.PHONY: demo test check chaos lint servers bench hops rivals
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -17,6 +17,11 @@ test: lint servers $(VLLM_READY)
 
 check: lint servers
 	$(BIN)/pytest -m "not slow" -n 2
+
+chaos: servers
+	FUZZ_EXAMPLES=10000 $(BIN)/pytest tests/fuzz -n 2 --timeout 0
+	$(BIN)/python -m tests.chaos
+	$(BIN)/python -m tests.chaos --pool mooncake --faults 5000 --kills 25
 
 lint: $(READY)
 	$(BIN)/ruff check

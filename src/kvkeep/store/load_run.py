@@ -81,7 +81,7 @@ class LoadRun(CopyRun):
     def _pages_released(self) -> None:
         for watched in self._rank.tiers:
             if watched.writes.available():
-                watched.lane.enter(partial(self._refresh, watched))
+                watched.lane.offer(partial(self._refresh, watched))
         wanted = sum(len(read.run) for read in self._job.from_ram) + sum(
             len(read.keys) for read in self._job.from_tiers
         )

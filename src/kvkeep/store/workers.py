@@ -12,6 +12,8 @@ log = logging.getLogger("kvkeep")
 
 Task = Callable[[], object]
 
+MAX_OFFERS = 1024
+
 
 class Workers:
     """Runs tasks in the order of their arrival."""
@@ -87,6 +89,11 @@ class Lane:
             self._line.append(start)
             if len(self._line) == 1:
                 self._workers.submit(start)
+
+    def offer(self, start: Task) -> None:
+        """Enter with work that may be left undone, unless the line is long. A slow tier would let it grow for ever."""
+        if len(self._line) < MAX_OFFERS:
+            self.enter(start)
 
     def leave(self) -> None:
         with self._changed:

@@ -15,6 +15,8 @@ log = logging.getLogger("kvkeep")
 
 _PAGE = 4096
 _DAMAGE = {sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR, sqlite3.SQLITE_CONSTRAINT}
+_NONSENSE = (TypeError, ValueError, AttributeError, LookupError, ArithmeticError, MemoryError)
+"""SQLite has no checksums, so damage can also come back as a value of any type and size."""
 
 
 @dataclass
@@ -82,8 +84,9 @@ class Database:
                 self._connect(link)
             assert link.connection is not None
             yield link.connection
-        except sqlite3.Error as error:
-            if getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF in _DAMAGE:
+        except (sqlite3.Error, *_NONSENSE) as error:
+            code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT)
+            if code & 0xFF in _DAMAGE or code == sqlite3.SQLITE_READONLY:  # One byte of its header can say that.
                 self._discard(link, error)
             raise OSError(f"{self._folder.index}: {error}") from error
         finally:
@@ -118,17 +121,17 @@ class Database:
                 raise
             link.connection = connection
 
-    def _discard(self, link: _Link, error: sqlite3.Error) -> None:
+    def _discard(self, link: _Link, error: Exception) -> None:
         with self._folder.locked(self._timeout):
             if link.inode == self._inode():  # Otherwise another process has replaced it already.
-                log.warning("The index in %s is damaged (%s). It will be rebuilt.", self._folder.root, error)
                 self._remove_files()
+                log.warning("The index in %s is damaged (%s). It will be rebuilt.", self._folder.root, error)
         link.drop()
         self.in_step = False
 
     def _remove_files(self) -> None:
-        for suffix in ("", "-wal", "-shm", "-journal"):
-            remove(f"{self._folder.index}{suffix}")
+        for path in self._folder.index_files():
+            remove(path)
 
     def _inode(self) -> int | None:
         try:

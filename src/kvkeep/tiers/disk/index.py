@@ -13,7 +13,8 @@ CREATE TABLE records (id INTEGER PRIMARY KEY, name BLOB NOT NULL UNIQUE, size IN
                       until REAL NOT NULL, score INTEGER, owner INTEGER, parent INTEGER, last INTEGER);
 CREATE INDEX by_score ON records (until, score) WHERE score IS NOT NULL;
 CREATE INDEX by_parent ON records (parent) WHERE parent IS NOT NULL;
-CREATE TABLE pointers (page INTEGER, record INTEGER, slot INTEGER NOT NULL, PRIMARY KEY (page, record)) WITHOUT ROWID;
+CREATE TABLE pointers (page INTEGER, record INTEGER, slot INTEGER NOT NULL, seal INTEGER NOT NULL,
+                       PRIMARY KEY (page, record)) WITHOUT ROWID;
 CREATE INDEX by_record ON pointers (record);
 CREATE TABLE claims (name BLOB PRIMARY KEY, size INTEGER NOT NULL) WITHOUT ROWID;
 CREATE TABLE notes (name TEXT NOT NULL UNIQUE, text TEXT NOT NULL);
@@ -30,6 +31,11 @@ END;
 
 _BATCH = 512
 _MAX_NOTES = 256
+_IS_SOUND = (
+    "seal = (record + slot) % 127 AND typeof(slot) = 'integer' AND slot BETWEEN 0 AND pages - 1 "
+    "AND typeof(name) = 'blob' AND typeof(size) = 'integer' AND size BETWEEN 1 AND 1 << 40"
+)
+"""SQLite has no checksums. A pointer that is damaged counts as absent, so the next save replaces it."""
 
 
 class Standing(NamedTuple):
@@ -61,15 +67,18 @@ class Index:
     def has(self, name: bytes) -> bool:
         return self._sql.execute("SELECT 1 FROM records WHERE name = ?", (name,)).fetchone() is not None
 
+    def is_foreign(self, name: bytes) -> bool:
+        return self._sql.execute("SELECT 1 FROM records WHERE name = ? AND pages = 0", (name,)).fetchone() is not None
+
     def names(self) -> set[bytes]:
-        return {name for (name,) in self._sql.execute("SELECT name FROM records")}
+        return {bytes(memoryview(name)) for (name,) in self._sql.execute("SELECT name FROM records")}
 
     def add(self, header: Header, size: int, standing: Standing) -> None:
         pages = _page_ids(header.part, header.keys)
         parent = _page_ids(header.part, [Key(standing.parent)])[0] if standing.parent else None
         record = self._add(Ref(header.name, size), len(pages), *standing[:3], parent, pages[-1])
         rows = ((page, record, slot) for slot, page in enumerate(pages))
-        self._sql.executemany("INSERT OR REPLACE INTO pointers VALUES (?, ?, ?)", rows)
+        self._sql.executemany("INSERT OR REPLACE INTO pointers VALUES (?1, ?2, ?3, (?2 + ?3) % 127)", rows)
 
     def add_foreign(self, ref: Ref) -> None:
         self._add(ref, 0, 0, None, None, None, None)
@@ -173,7 +182,7 @@ class Index:
             batch = pages[start : start + _BATCH]
             query = (
                 "SELECT page, name, size, slot, pages FROM pointers JOIN records ON id = record "
-                f"WHERE page IN ({','.join('?' * len(batch))}) ORDER BY slot"
+                f"WHERE page IN ({','.join('?' * len(batch))}) AND {_IS_SOUND} ORDER BY slot"
             )
             for page, name, size, slot, count in self._sql.execute(query, batch).fetchall():
                 yield key_of[page], name, size, slot, count

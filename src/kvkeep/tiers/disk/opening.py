@@ -3,11 +3,10 @@
 import errno
 import logging
 import shutil
-from pathlib import Path
 
 from kvkeep.errors import SettingsError
 from kvkeep.eviction import POLICIES
-from kvkeep.host.filesystems import network_filesystem
+from kvkeep.host.filesystems import nearest_existing, network_filesystem
 from kvkeep.host.sizes import format_size
 from kvkeep.settings import MIN_DISK_SIZE, Settings
 from kvkeep.tiers.disk.folder import Folder
@@ -56,7 +55,7 @@ def _prepare(folder: Folder) -> str | None:
 
 
 def _settle_cap(folder: Folder, explicit: int | None, timeout: float) -> int:
-    cap = explicit or max(_free_space(folder.root) // 10, MIN_DISK_SIZE)
+    cap = explicit or max(shutil.disk_usage(nearest_existing(folder.root)).free // 10, MIN_DISK_SIZE)
     try:
         with folder.locked(timeout):
             remembered = folder.read_cap()
@@ -68,7 +67,3 @@ def _settle_cap(folder: Folder, explicit: int | None, timeout: float) -> int:
     except OSError as error:
         log.warning("Could not record the cap on %s: %s", folder.root, error)
     return cap
-
-
-def _free_space(path: Path) -> int:
-    return shutil.disk_usage(next(level for level in (path, *path.parents) if level.exists())).free

@@ -1,13 +1,13 @@
 """Bring the index in step with the files, which are the truth."""
 
 import os
-import stat
 
 from kvkeep.tiers.base import Ref
 from kvkeep.tiers.disk.database import Database
-from kvkeep.tiers.disk.folder import Folder, opened, remove
+from kvkeep.tiers.disk.folder import Folder, remove
 from kvkeep.tiers.disk.index import Index, Standing
-from kvkeep.tiers.record import Header, NewerFormatError, RecordError, head_size, parse
+from kvkeep.tiers.disk.inspection import inspect
+from kvkeep.tiers.record import NewerFormatError, RecordError
 
 _BATCH = 256
 """Files handled in one transaction, so that other processes get their turn."""
@@ -44,9 +44,7 @@ def reconcile(folder: Folder, database: Database) -> None:
 def _adopt(folder: Folder, index: Index, name: bytes) -> None:
     path = folder.record(name)
     try:
-        header = _read_header(path)
-        if header.name != name:
-            raise RecordError("it is another record")
+        header = inspect(folder, name)
     except NewerFormatError:
         index.add_foreign(Ref(name, os.path.getsize(path)))
     except (RecordError, OSError):
@@ -54,13 +52,6 @@ def _adopt(folder: Folder, index: Index, name: bytes) -> None:
     else:
         index.set_clock(index.clock() + header.size)
         index.add(header, os.path.getsize(path), Standing(0, index.clock()))
-
-
-def _read_header(path: str) -> Header:
-    with opened(path) as fd:
-        if not stat.S_ISREG(os.fstat(fd).st_mode):
-            raise RecordError("it is not a file")
-        return parse(os.pread(fd, head_size(os.pread(fd, 8, 0)), 0))
 
 
 def _age(folder: Folder, name: bytes) -> int:

@@ -96,7 +96,11 @@ class DiskTier:
         with contextlib.ExitStack() as cleanup:
             with self._database.writing() as index:
                 reap(self._folder, index, index.claims())
-                if header.name in index.claims() or self._exists(index, header.name):
+                if header.name in index.claims():
+                    return Written(True, 0)
+                if self._exists(index, header.name):
+                    if None in self._holders(index, header) and not index.is_foreign(header.name):
+                        index.add(header, size, score)  # Its pointers were damaged.
                     return Written(True, 0)
                 claim = Ref(header.name, size + len(header.keys) * _INDEX_BYTES_A_PAGE)
                 kept, evicted = self._make_room(index, claim)

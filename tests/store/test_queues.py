@@ -1,0 +1,15 @@
+from kvkeep import Store
+from kvkeep.tiers.disk.tier import DiskTier
+from tests.support.engine import FULL, Engine, sequence
+from tests.support.faults import Stall
+
+
+def test_hits_from_ram_queue_a_bounded_number_of_uses_for_a_slow_disk(disk, monkeypatch):
+    monkeypatch.setattr("kvkeep.store.workers.MAX_OFFERS", 3)
+    engine, uses = Engine(FULL), []
+    with Store(disk=disk, timeout=60) as store:
+        engine.save(store, sequence(17))
+        monkeypatch.setattr(DiskTier, "refresh", lambda *_: uses.append(True))
+        with Stall(monkeypatch, DiskTier, "refresh"):
+            assert [engine.fetch(store, sequence(17)) for _ in range(10)] == [16] * 10
+    assert len(uses) in (2, 3)  # The save may not have left the line yet.

@@ -1,0 +1,92 @@
+"""Faults that reach the index and the cap as well as the records."""
+
+import contextlib
+import os
+import sqlite3
+
+import pytest
+
+from kvkeep import Store
+from tests.support.engine import FULL, Engine, sequence
+from tests.support.faults import eventually, records, run_python
+
+TOKENS = sequence(65)
+
+
+def filled(disk):
+    with Store(disk=disk, disk_size="4MiB", ram=0, chunk_tokens=16) as store:
+        Engine(FULL).save(store, TOKENS)
+
+
+@pytest.mark.parametrize(
+    "nonsense",
+    [
+        "UPDATE pointers SET slot = -1",
+        "UPDATE pointers SET slot = 'one'",
+        "UPDATE pointers SET slot = (slot + 1) % 4",
+        "DELETE FROM pointers WHERE slot = 3",
+        "UPDATE records SET size = 1 << 62",
+        "UPDATE records SET name = id",
+        "UPDATE records SET name = CAST(x'ff' AS TEXT) || id",
+        "INSERT INTO claims (name, size) VALUES (7, 7)",
+    ],
+)
+def test_an_index_that_answers_with_nonsense_heals(disk, nonsense):
+    """SQLite has no checksums, so a flipped bit can give a value any type and size."""
+    filled(disk)
+    with contextlib.closing(sqlite3.connect(disk / "kvkeep-index-1.sqlite")) as index, index:
+        index.execute(nonsense)
+    engine = Engine(FULL)
+    with Store(disk=disk, ram=0, chunk_tokens=16) as store:
+        eventually(lambda: engine.fetch(store, TOKENS) == 64 or engine.save(store, TOKENS))
+        assert "error" not in store.stats().faults
+
+
+def test_an_index_that_says_it_is_read_only_is_rebuilt(disk):
+    filled(disk)
+    with open(disk / "kvkeep-index-1.sqlite", "r+b") as index:
+        os.pwrite(index.fileno(), b"\x06", 18)
+    with Store(disk=disk, ram=0) as store:
+        Engine(FULL).save(store, sequence(17, 1))
+        assert Engine(FULL).fetch(store, sequence(17, 1)) == 16
+
+
+@pytest.mark.parametrize("text", ["41", "4194", "-4194304\n", "0\n", "\xff"])
+def test_a_damaged_cap_evicts_nothing(disk, text):
+    filled(disk)
+    (disk / "kvkeep-cap").write_text(text)
+    with Store(disk=disk, ram=0) as store:
+        assert Engine(FULL).fetch(store, TOKENS) == 64
+
+
+@pytest.mark.parametrize("rebuilt", [False, True])
+def test_a_record_whose_format_digit_is_damaged_does_not_stay_for_ever(disk, rebuilt):
+    filled(disk)
+    path = records(disk)[0]
+    path.write_bytes(path.read_bytes().replace(b'"format":"1"', b'"format":"3"'))
+    if rebuilt:
+        (disk / "kvkeep-index-1.sqlite").unlink()
+    with Store(disk=disk, ram=0) as store:
+        Engine(FULL).load(store, TOKENS, 64)
+    assert not path.exists()
+
+
+@pytest.mark.slow
+def test_requests_go_on_when_not_even_the_index_can_grow_and_saving_resumes(disk):
+    code = """
+        import resource, sys
+        from kvkeep import Store
+        from tests.support.engine import FULL, Engine, sequence
+        from tests.support.faults import eventually
+
+        engine, room = Engine(FULL), resource.getrlimit(resource.RLIMIT_FSIZE)
+        with Store(disk=sys.argv[1], ram=0, chunk_tokens=16) as store:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (0, room[1]))
+            for seed in range(1, 6):
+                engine.save(store, sequence(65, seed))
+                print(engine.fetch(store, sequence(65, seed)), engine.fetch(store, sequence(65)))
+            resource.setrlimit(resource.RLIMIT_FSIZE, room)
+            eventually(lambda: engine.save(store, sequence(65, 1)) or engine.fetch(store, sequence(65, 1)) == 64)
+    """
+    filled(disk)
+    assert run_python(code, disk)[0] == "0 64\n" * 5
