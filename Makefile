@@ -43,6 +43,7 @@ bench: servers hops rivals $(VLLM_READY)
 	$(BIN)/python benchmarks/engine_throughput.py
 	$(BIN)/python benchmarks/fp8_accuracy.py
 	$(BIN)/python benchmarks/jax_copies.py
+	$(BIN)/python benchmarks/pool.py
 
 hops: $(READY)
 	for geometry in smollm2-135m llama-3.1-8b 4k-fragments; do \

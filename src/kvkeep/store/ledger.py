@@ -1,4 +1,4 @@
-"""Count what the store does, and work out why a request missed. docs/operating.md explains the reasons."""
+"""Count what the store does, and work out why a request missed. docs/metrics.md explains the reasons."""
 
 import copy
 import time

@@ -47,7 +47,7 @@ class Latency:
 
 @dataclass
 class Stats:
-    """Totals since the store opened, then its present load. docs/operating.md lists the labels."""
+    """Totals since the store opened, then its present load. docs/metrics.md lists the labels."""
 
     lookups: int = counter("Lookups.")
     hits: int = counter("Lookups that found anything beyond what the engine held.")
