@@ -1,9 +1,9 @@
-"""Take records out of a folder that engines may be using."""
+"""Take records, or a damaged index, out of a folder that engines may be using."""
 
 import contextlib
 import os
 import sqlite3
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from kvkeep.operations.scanning import Progress
 from kvkeep.tiers.disk.folder import Folder, remove
@@ -44,10 +44,15 @@ def forget(folder: Folder, names: Sequence[bytes]) -> None:
 def index_damage(folder: Folder) -> str | None:
     """What SQLite finds wrong with the index. One that is missing or busy is not damaged."""
     try:
-        connection = sqlite3.connect(f"{folder.index.as_uri()}?mode=rw", uri=True, timeout=_LOCK_SECONDS)
-        with contextlib.closing(connection):
+        with contextlib.ExitStack() as cleanup:
+            with _locked(folder):  # Or an engine might replace the index between opening it and opening its journal.
+                connection = sqlite3.connect(f"{folder.index.as_uri()}?mode=rw", uri=True, timeout=_LOCK_SECONDS)
+                cleanup.callback(connection.close)
+                connection.execute("PRAGMA user_version").fetchall()
             connection.text_factory = lambda text: text.decode(errors="replace")
             (verdict,) = connection.execute("PRAGMA integrity_check(1)").fetchone()
+    except TimeoutError:
+        return None
     except UnicodeDecodeError:  # SQLite's message quotes the damaged text.
         return "its schema is malformed"
     except sqlite3.Error as error:
@@ -58,8 +63,14 @@ def index_damage(folder: Folder) -> str | None:
 
 def remove_index(folder: Folder) -> None:
     """Running engines notice, and the first of them builds a new one."""
+    with _locked(folder):
+        for path in folder.index_files():
+            remove(path)
+
+
+@contextlib.contextmanager
+def _locked(folder: Folder) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(FileNotFoundError):  # With no folder to lock, no engine is creating an index.
             stack.enter_context(folder.locked(_LOCK_SECONDS))
-        for path in folder.index_files():
-            remove(path)
+        yield

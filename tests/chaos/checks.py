@@ -1,0 +1,106 @@
+"""What a worker checks besides the bytes of a hit: deadlines, stray copies, leaks and unexpected errors."""
+
+import contextlib
+import gc
+import logging
+import os
+import threading
+import time
+from functools import partial
+
+from tests.support.engine import Engine
+
+SLACK = 0.5
+"""Seconds by which a wait may overrun, for the threads that have to run before it returns."""
+
+_TICK = 0.02
+_POISON = 0xA5
+
+
+class Stopwatch:
+    """Counts only time in which this process could run, so that a busy host does not pass for a missed deadline."""
+
+    def __init__(self, tally, fail):
+        self._tally, self._fail = tally, fail
+        self._wait = None
+        self._now = 0.0
+        threading.Thread(target=self._tick, daemon=True).start()
+
+    @contextlib.contextmanager
+    def within(self, seconds, what):
+        self._wait = self._now + seconds, what
+        try:
+            yield
+        finally:
+            self._wait = None
+        self._tally.add("operations")
+
+    def soon(self, condition):
+        """Whether it comes true within 5 s. The parent spares the process meanwhile, or a leak would die with it."""
+        end = self._now + 5
+        self._tally.set("spared", 1)
+        while not (outcome := condition()) and self._now < end:
+            time.sleep(0.002)
+        self._tally.set("spared", not outcome)
+        return outcome
+
+    def _tick(self):
+        worst = self._tally.rows("overrun ms")[self._tally.row]
+        while True:
+            time.sleep(_TICK)
+            self._now += _TICK
+            if wait := self._wait:
+                worst = max(worst, round((self._now - wait[0]) * 1000))
+                self._tally.set("overrun ms", worst)
+                if self._now > wait[0] + SLACK:
+                    self._fail(f"{wait[1]} is past its deadline")
+
+
+class WaryEngine(Engine):
+    """Poisons pages as their lease ends. A late save then keeps wrong bytes, and a late load spoils the poison."""
+
+    def __init__(self, layout, seed, pinner):
+        super().__init__(layout, 128, seed=seed, pinner=pinner)
+        for pages in self.device.pages:
+            pages.fill(_POISON)
+
+    def release(self, request):
+        assert not request.releases, "a lease was released twice"
+        for span in request.spans:
+            self.device.launch(partial(self.device.pages[span.group].__setitem__, list(span.pages), _POISON))
+        self.device.fence().wait(0)
+        super().release(request)
+
+    def allocate(self, tokens, runs, **options):
+        request = super().allocate(tokens, runs, **options)
+        for span in request.spans:
+            assert (self.device.pages[span.group][list(span.pages)] == _POISON).all(), "a copy outlived its lease"
+        return request
+
+    def is_idle(self):
+        return all(len(free) == len(pages) for free, pages in zip(self.free, self.device.pages, strict=True))
+
+
+class Surprises(logging.Handler):
+    """The product logs a traceback for an error that it did not expect. That is a miss too, but also a bug."""
+
+    def __init__(self, fail):
+        super().__init__()
+        self._fail = fail
+
+    def emit(self, record):
+        if record.exc_info:
+            self._fail(self.format(record))
+
+
+def holdings():
+    """This process's threads and descriptors."""
+    return len(os.listdir("/proc/self/task")), len(os.listdir("/proc/self/fd"))
+
+
+def resident_bytes():
+    """Leaves out mapped files and huge pages' worth of staging, whose size is fixed but which fills up over time."""
+    gc.collect()
+    with open("/proc/self/smaps_rollup") as file:
+        sizes = {line.split()[0]: line.split()[1] for line in file}
+    return (int(sizes["Anonymous:"]) - int(sizes["AnonHugePages:"])) << 10
