@@ -24,4 +24,4 @@ pip("install", "--no-deps", LMCACHE)
 invalidate_caches()
 required = [line for line in metadata.requires("lmcache") if "extra ==" not in line and not NEEDS_CUDA.match(line)]
 # pip removes nothing outside its own environment: where LMCache pins an older version, that one is put in front.
-pip("install", "--no-warn-conflicts", *required, "redis[hiredis]", "matplotlib")
+pip("install", "--no-warn-conflicts", *required, "redis[hiredis]")

@@ -1,21 +1,18 @@
 """Start each system with the same chunk size and tier sizes. Every server binds to loopback and reports to nobody."""
 
-import contextlib
 import json
 import multiprocessing
 import os
-import socket
-import subprocess
+import re
 import sys
-import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import psutil
-import redis
 
 from kvkeep.integrations.vllm.config import transfer_config
 from rivals import engine
+from tests.support.servers import Server, Valkey, free_port
 
 RAM, LOWER_TIER = 144 << 20, 2 << 30
 HOST = "127.0.0.1"
@@ -24,6 +21,20 @@ for name in [name for name in os.environ if name.startswith(("LMCACHE_", "KVKEEP
     del os.environ[name]
 os.environ.update(LMCACHE_TRACK_USAGE="false", LMCACHE_LOG_LEVEL="ERROR", LMCACHE_DISABLE_BANNER="1")
 os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+
+
+class LmcacheServer(Server):
+    """With no controller and no coordinator, which is its default."""
+
+    def __init__(self, adapter):
+        super().__init__()
+        self._adapter = adapter
+
+    def command(self):
+        words = [Path(sys.executable).with_name("lmcache"), "server", "--disable-observability"]
+        words += ["--host", HOST, "--port", self.port, "--http-host", HOST, "--http-port", free_port()]
+        words += ["--chunk-size", engine.BLOCK_TOKENS, "--l1-size-gb", RAM / 2**30, "--eviction-policy", "LRU"]
+        return [*map(str, words), "--l2-adapter", json.dumps(self._adapter)]
 
 
 class System:
@@ -36,7 +47,7 @@ class System:
         self._folder.mkdir()
         self._processes = []
         if tier == "valkey":
-            self._port = self._start_valkey()
+            self._valkey = stack.enter_context(Valkey(maxmemory=LOWER_TIER))
         transfer = {"kvkeep": self._kvkeep, "LMCache": self._lmcache, "vLLM": self._vllm}[name]()
         self._engine = stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
         self._processes.append(psutil.Process(self.call(os.getpid)))
@@ -49,29 +60,25 @@ class System:
     def bytes_read(self):
         """From the lower tier so far, by the count of the kernel or of Valkey."""
         if self.tier == "valkey":
-            with redis.Redis(HOST, self._port) as client:
-                return client.info("stats")["total_net_output_bytes"]
+            return int(re.search(rb"total_net_output_bytes:(\d+)", self._valkey.ask("INFO", "stats"))[1])
         return sum(process.io_counters().read_bytes for process in self._processes)
 
     def _kvkeep(self):
         lower = {"disk": self._folder, "disk_size": LOWER_TIER}
         if self.tier == "valkey":
-            lower = {"pool": f"valkey://{HOST}:{self._port}"}
+            lower = {"pool": self._valkey.url}
         return transfer_config(ram=RAM, chunk_tokens=engine.BLOCK_TOKENS, **lower)
 
     def _lmcache(self):
         """Its multiprocess mode with shared memory and native adapters. Direct I/O keeps the disk out of RAM."""
         if self.tier == "valkey":
-            adapter = {"type": "resp", "host": HOST, "port": self._port}
+            adapter = {"type": "resp", "host": HOST, "port": self._valkey.port}
         else:
             adapter = {"type": "fs_native", "base_path": str(self._folder), "use_odirect": True, "num_workers": 8}
             adapter |= {"max_capacity_gb": LOWER_TIER / 2**30, "eviction": {"eviction_policy": "LRU"}}
-        port = _free_port()
-        command = [Path(sys.executable).with_name("lmcache"), "server", "--disable-observability"]
-        command += ["--host", HOST, "--port", port, "--http-host", HOST, "--http-port", _free_port()]
-        command += ["--chunk-size", engine.BLOCK_TOKENS, "--l1-size-gb", RAM / 2**30, "--eviction-policy", "LRU"]
-        self._serve([*command, "--l2-adapter", json.dumps(adapter)], port)
-        options = {"host": f"tcp://{HOST}", "port": port, "mp_transfer_mode": "lmcache_driven"}
+        server = self._stack.enter_context(LmcacheServer(adapter))
+        self._processes.append(psutil.Process(server.process.pid))
+        options = {"host": f"tcp://{HOST}", "port": server.port, "mp_transfer_mode": "lmcache_driven"}
         options |= {"eager_prefetch": True, "nonblocking_lookup_status": False}
         return {
             "kv_connector": "LMCacheMPConnector",
@@ -84,27 +91,3 @@ class System:
         options = {"spec_name": "CpuSpec", "spec_module_path": "rivals.offloading", "cpu_bytes_to_use": RAM}
         options["secondary_tiers"] = [{"type": "fs", "root_dir": str(self._folder)}]
         return {"kv_connector": "OffloadingConnector", "kv_connector_extra_config": options}
-
-    def _start_valkey(self):
-        port = _free_port()
-        command = ["valkey-server", "--bind", HOST, "--port", port, "--dir", self._folder, "--save", ""]
-        self._serve([*command, "--maxmemory", LOWER_TIER, "--maxmemory-policy", "allkeys-lru"], port)
-        return port
-
-    def _serve(self, command, port):
-        log = self._folder.with_suffix(".log")
-        with log.open("a") as output:
-            server = subprocess.Popen(list(map(str, command)), stdout=output, stderr=output)
-        self._stack.enter_context(server)
-        self._stack.callback(server.terminate)
-        self._processes.append(psutil.Process(server.pid))
-        while server.poll() is None:
-            with contextlib.suppress(ConnectionRefusedError), socket.create_connection((HOST, port)):
-                return
-            time.sleep(0.2)
-        raise RuntimeError(f"{command[0]} did not start:\n{log.read_text()}")
-
-
-def _free_port():
-    with socket.create_server((HOST, 0)) as probe:
-        return probe.getsockname()[1]
