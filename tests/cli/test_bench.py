@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+import signal
 from types import SimpleNamespace
 
 import pytest
@@ -10,6 +11,7 @@ from kvkeep.bench.geometries import GEOMETRIES
 from kvkeep.bench.large_file import Contest
 from kvkeep.devices.cpu import CpuCopier
 from kvkeep.tiers.disk import tier
+from tests.support.servers import Valkey, free_port
 
 IN_RAM = ["device_to_ram", "ram_to_device", "both_ways"]
 HOPS = [*IN_RAM, "disk_write", "disk_read", "disk_to_device"]
@@ -57,6 +59,30 @@ def test_the_table_shows_a_miss_as_plainly_as_a_win(bench, monkeypatch):
 
 def test_without_a_disk_only_ram_is_measured(bench):
     assert [line.split()[0] for line in bench("--disk", "off")[1].splitlines()[1:]] == IN_RAM
+
+
+@pytest.mark.slow
+def test_a_pool_is_measured_only_when_the_flag_names_it_and_is_left_as_it_was(bench, monkeypatch):
+    with Valkey() as server:
+        server.ask("SET", "theirs", "1")
+        monkeypatch.setenv("KVKEEP_POOL", server.url)
+        for flags, hops in ([], []), (["--pool", server.url], ["pool_write", "pool_read"]):
+            results = json.loads(bench("--json", "--disk", "off", *flags)[1])["results"]
+            assert [result["name"] for result in results] == IN_RAM + hops
+            assert server.ask("KEYS", "*") == [b"theirs"]
+
+
+def test_a_pool_that_is_down_is_named_at_the_start(bench):
+    status, out, err = bench("--pool", f"valkey://:secret@127.0.0.1:{free_port()}")
+    assert (status, out) == (2, "")
+    assert "cannot measure the pool at valkey://" in err
+    assert "secret" not in err
+
+
+def test_being_terminated_leaves_nothing(bench, folder, monkeypatch):
+    monkeypatch.setattr(disk.Contest, "next_round", lambda _: signal.raise_signal(signal.SIGTERM))
+    assert bench()[0] != 0
+    assert os.listdir(folder) == []
 
 
 def test_a_slow_disk_gets_less_data(folder, monkeypatch):

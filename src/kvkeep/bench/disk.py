@@ -12,7 +12,7 @@ from kvkeep.bench.workload import Workload, finish_saves
 from kvkeep.core.extents import aligned
 from kvkeep.host.memory import Bytes, allocate
 
-_SECONDS = 8
+_SECONDS = 7
 _PASS_SECONDS = 0.5
 _PROBE_BYTES = 32 << 20
 _INDEX_BYTES = 16 << 20

@@ -13,7 +13,7 @@ from kvkeep.core.keys import Keys
 from kvkeep.host.memory import allocate
 from kvkeep.store.store import Store
 
-_SECONDS = 8
+_SECONDS = 7
 
 
 class _FlatCopy:

@@ -11,13 +11,16 @@ import torch
 
 from kvkeep.bench.disk import affordable_size, disk_hops, disk_room
 from kvkeep.bench.hop import BenchError, Hop
+from kvkeep.bench.pool import LARGEST_SIZE, pool_hops
 from kvkeep.bench.ram import ram_hops
 from kvkeep.bench.workload import Workload
 from kvkeep.core.layout import Layout
 from kvkeep.host.limits import available_memory
+from kvkeep.host.pool_url import PoolUrl
 from kvkeep.host.sizes import format_size, parse_size
 from kvkeep.paged.torch_arena import free_memory
 from kvkeep.settings import load_settings
+from kvkeep.tiers.pool.opening import open_backend
 
 _LEAST_BYTES = 512 << 20
 _LEAST_ACCELERATOR_BYTES = 2 << 30
@@ -38,6 +41,8 @@ def measure(layout: Layout, device: torch.device, size: int, **settings: Any) ->
         raise BenchError(f"there is memory for passes of at most {format_size(largest)}, not {format_size(size)}")
     chosen = load_settings(**settings)
     tuning = {"policy": chosen.policy, "chunk_tokens": layout.chunk_tokens(chosen.chunk_tokens)}
+    if chosen.pool is not None:
+        _check_pool(chosen.pool, chosen.timeout)
     with contextlib.nullcontext() if chosen.folder is None else _scratch(chosen.folder, disk_room(size)) as scratch:
         work = Workload(layout, size, device)
         _, to_device, _ = in_ram = ram_hops(work, tuning)
@@ -47,6 +52,18 @@ def measure(layout: Layout, device: torch.device, size: int, **settings: Any) ->
                 del work  # The device may have no room for both.
                 work = Workload(layout, affordable, device)
             yield from disk_hops(work, scratch, to_device, tuning)
+    if chosen.pool is not None:
+        del work
+        yield from pool_hops(Workload(layout, min(size, LARGEST_SIZE), device), chosen.pool, tuning)
+
+
+def _check_pool(url: PoolUrl, seconds: float) -> None:
+    """Its hops come last, and a mistake should not wait for them."""
+    with contextlib.closing(open_backend(url, seconds)) as backend:
+        try:
+            backend.check()
+        except OSError as error:
+            raise BenchError(f"cannot measure the pool at {url}: {error}") from None
 
 
 def _largest_size(device: torch.device) -> int:

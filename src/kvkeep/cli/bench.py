@@ -1,6 +1,7 @@
 """Print what `kvkeep bench` measures."""
 
 import json
+import signal
 from typing import Any
 
 from kvkeep.bench.geometries import GEOMETRIES
@@ -19,6 +20,7 @@ def report(geometry: str, *, device: str, size: int | None, as_json: bool, setti
     size = size or default_size(where)
     stderr.print(f"Moving {format_size(size)} of {geometry} pages on {where}. This takes under a minute.")
     hops: list[Hop] = []
+    on_term = signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the scratch folder goes then too.
     try:
         for hop in measure(GEOMETRIES[geometry], where, size, **settings):
             if not as_json:
@@ -27,6 +29,8 @@ def report(geometry: str, *, device: str, size: int | None, as_json: bool, setti
             hops.append(hop)
     except BenchError as error:
         raise MistakeError(str(error)) from None
+    finally:
+        signal.signal(signal.SIGTERM, on_term)
     if as_json:
         results = [_fields(hop) for hop in hops]
         write(json.dumps({"geometry": geometry, "device": str(where), "bytes": size, "results": results}) + "\n")

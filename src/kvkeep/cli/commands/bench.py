@@ -15,7 +15,7 @@ app = typer.Typer()
 
 
 @app.command()
-@with_settings("disk", "policy", "chunk_tokens")
+@with_settings("disk", "pool", "policy", "chunk_tokens")
 def bench(
     settings: dict[str, Any],
     geometry: Annotated[
@@ -27,7 +27,11 @@ def bench(
     ] = "auto",
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object in place of the table.")] = False,
 ) -> None:
-    """Time each hop of the store beside this machine's limit. It works in a scratch folder, and keeps nothing."""
+    """Time each hop of the store beside this machine's limit. It works in a scratch folder, and keeps nothing.
+
+    A pool is measured only if --pool names it, since that takes up to 512 MiB of its room.
+    """
+    settings["pool"] = settings["pool"] or "off"
     geometry = geometry.strip().lower()
     if geometry not in GEOMETRIES:
         raise MistakeError(f"--geometry: {geometry!r} is not one of {', '.join(GEOMETRIES)}")
