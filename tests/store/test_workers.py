@@ -3,12 +3,16 @@ import threading
 import time
 import weakref
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 
 from kvkeep import Store
+from kvkeep.core.deadlines import MIN_RATE
 from kvkeep.store import runs
 from kvkeep.store.workers import Crew, Workers
+from kvkeep.tiers import health
+from kvkeep.tiers.health import Health
 from tests.support.engine import LARGE, Engine, sequence
 
 
@@ -73,3 +77,20 @@ def test_a_save_of_many_batches_is_visible_only_if_all_arrived(monkeypatch, fail
     with Store(disk="off", chunk_tokens=16, timeout=30) as store:
         engine.save(store, tokens)
         assert (engine.fetch(store, tokens), store.stats().leases) == (0 if fails else 128, 0)
+
+
+@pytest.mark.parametrize(("mebibytes", "sizes"), [(12, [8, 4]), (96, [12] * 8), (320, [32] * 10)])
+def test_a_copy_is_cut_finely_enough_for_threads_to_share_it_evenly(mebibytes, sizes):
+    assert list(map(len, runs.batches(range(mebibytes), lambda _: 1 << 20))) == sizes
+
+
+def test_a_disk_at_the_least_rate_is_not_rested_for_having_many_reads_in_flight(monkeypatch):
+    now, reads = [0.0], Health("Reads", timeout=0.5)
+    monkeypatch.setattr(health, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    in_flight = [reads.watch(8 << 20) for _ in range(16)]
+    for read in in_flight:
+        read.__enter__()
+    for read in in_flight:
+        now[0] += (8 << 20) / MIN_RATE
+        read.__exit__(None, None, None)
+    assert reads.available()

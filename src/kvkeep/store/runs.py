@@ -23,7 +23,7 @@ log = logging.getLogger("kvkeep")
 
 T = TypeVar("T")
 
-_BATCH_BYTES = 32 << 20
+_BATCH_BYTES, _LEAST_BATCH_BYTES = 32 << 20, 8 << 20
 _FENCE_POLL_SECONDS = 0.05
 
 
@@ -175,12 +175,13 @@ class CopyRun(Run):
 
 def batches(items: Sequence[T], size: Callable[[T], int]) -> Iterator[list[T]]:
     """Large enough that the device works at full speed, small enough that threads share them and a stop is prompt."""
+    enough = min(max(sum(map(size, items)) // 8, _LEAST_BATCH_BYTES), _BATCH_BYTES)
     batch: list[T] = []
     total = 0
     for item in items:
         batch.append(item)
         total += size(item)
-        if total >= _BATCH_BYTES:
+        if total >= enough:
             yield batch
             batch, total = [], 0
     if batch:

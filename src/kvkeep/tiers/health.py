@@ -45,7 +45,8 @@ class Health:
     @contextlib.contextmanager
     def watch(self, size: int = 0) -> Iterator[None]:
         """Wrap an operation that moves `size` bytes. It is overdue halfway to its deadline, and has failed there."""
-        start, seconds = time.monotonic(), allowance(self._timeout, size)
+        # It shares the tier's rate with the operations in flight, which are of much the same size.
+        start, seconds = time.monotonic(), allowance(self._timeout, size * (len(self._due) + 1))
         due = start + seconds / 2
         with self._lock:
             self._due.append(due)
