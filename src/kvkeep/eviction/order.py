@@ -14,8 +14,9 @@ R = TypeVar("R", bound=Hashable)
 Rank = tuple[float, int, float, int, int]
 """The lowest goes first: by the time until which to keep it, level, worth, last use, and place from the end."""
 
-SUNK = -1 << 10
+OVER = -1 << 10
 """A level below every priority."""
+_SUNK = -1.0
 
 
 @dataclass(eq=False, slots=True)
@@ -81,12 +82,12 @@ class Order(Generic[R]):
         if new := [record for record in records if record not in self.runs]:
             self._join(self._push(replace(last, place=max(place, last.place + 1), records=[])), new)
 
-    def sink(self, records: Iterable[R], clock: int) -> None:
-        """Make these the next to go, in this order. Times to keep them still hold."""
+    def sink(self, records: Iterable[R], clock: int, level: int | None = None) -> None:
+        """Make these the next of their level to go, or of this one, in this order. Times to keep them still hold."""
         listed = [record for record in records if record in self.runs]
-        for at, (until, group) in enumerate(itertools.groupby(listed, lambda record: self.runs[record].until)):
-            members = list(group)[::-1]
-            self._join(self._push(Run(until, SUNK, 0, 0.0, clock, -at)), members)
+        for at, (old, group) in enumerate(itertools.groupby(listed, self.runs.__getitem__)):
+            run: Run[R] = Run(old.until, old.level if level is None else level, old.lapse, _SUNK, clock, -at)
+            self._join(self._push(run), list(group)[::-1])
 
     def remove(self, record: R) -> None:
         self.runs.pop(record, None)
@@ -149,7 +150,8 @@ class Order(Generic[R]):
         worths = policy.worths([run.kind for run in runs], [clock - run.clock for run in runs])
         for run, worth in zip(runs, worths, strict=True):
             above = run_of(run.parent)  # type: ignore[arg-type]
-            run.worth = 0.0 if run.level == SUNK else worth if above is None or worth < above.worth else above.worth
+            if run.worth != _SUNK:
+                run.worth = worth if above is None or worth < above.worth else above.worth
             if run.until and run.until <= now:
                 run.until = 0
             if run.level > 0 and run.lapse <= clock:

@@ -11,6 +11,7 @@ from kvkeep.core.extents import Extents, aligned
 from kvkeep.core.index import Piece, cover
 from kvkeep.core.keys import Key
 from kvkeep.eviction.family import unshared, with_followers
+from kvkeep.eviction.order import OVER
 from kvkeep.eviction.policy import Policy
 from kvkeep.eviction.ranking import Ranking
 from kvkeep.eviction.use import Use
@@ -159,7 +160,7 @@ class RamIndex:
 
     def end(self, entries: Sequence[Entry], places: Sequence[int]) -> None:
         """Make a sequence's own entries the next to go, as far as no other sequence needs them."""
-        self._ranking.sink(unshared(entries, places, self._followers), self._ranking.clock)
+        self._ranking.sink(unshared(entries, places, self._followers), self._ranking.clock, OVER)
 
     def lease(self, entries: Sequence[Entry]) -> None:
         self.leases += len(entries)

@@ -12,7 +12,7 @@ from typing import cast
 from kvkeep.core.hints import MAX_PRIORITY
 from kvkeep.core.keys import Key
 from kvkeep.eviction.family import unshared, with_followers
-from kvkeep.eviction.order import SUNK, Rank
+from kvkeep.eviction.order import OVER, Rank
 from kvkeep.eviction.policy import UNKNOWN, Policy
 from kvkeep.eviction.ranking import Ranking
 from kvkeep.eviction.use import Use
@@ -20,7 +20,7 @@ from kvkeep.tiers.base import Ref
 from kvkeep.tiers.disk.index import Index, Standing
 from kvkeep.tiers.record import Header
 
-_SUNK_SCORE = -1 << 62
+_OVER_SCORE = -1 << 62
 
 
 class Victims:
@@ -54,7 +54,7 @@ class Victims:
         if dropped:
             found = [index.find(part, dropped) for part in {chunk.part for chunk in chunks}]
             records = [refs[key][0].name for key in dropped for refs in found if key in refs]
-            self._sink(index, with_followers(records, index.followers))
+            ranking.sink(with_followers(records, index.followers), ranking.clock)
         if use.is_over:
             own = [
                 (name, place)
@@ -62,7 +62,7 @@ class Victims:
                 for name in held
                 if name and index.ends_in(name, chunk)
             ]
-            self._sink(index, unshared([name for name, _ in own], [place for _, place in own], index.followers))
+            self._end(index, unshared([name for name, _ in own], [place for _, place in own], index.followers))
         return [
             standings[chunk.name]._replace(parent=parent) if None in held and use.stores else None
             for chunk, held, parent in zip(chunks, holders, use.parents, strict=True)
@@ -96,12 +96,12 @@ class Victims:
 
     def _foreign_rank(self, standing: Standing) -> Rank:
         age = self._ranking.clock - standing.score
-        level = SUNK if standing.score < _SUNK_SCORE // 2 else int(age < 0)
+        level = OVER if standing.score < _OVER_SCORE // 2 else int(age < 0)
         return standing.until, level, self._ranking.policy.worths([UNKNOWN], [max(age, 0)])[0], standing.score, 0
 
-    def _sink(self, index: Index, names: list[bytes]) -> None:
-        self._ranking.sink(names, self._ranking.clock)
-        index.set_scores(enumerate(names, _SUNK_SCORE + self._ranking.clock))
+    def _end(self, index: Index, names: list[bytes]) -> None:
+        self._ranking.sink(names, self._ranking.clock, OVER)
+        index.set_scores(enumerate(names, _OVER_SCORE + self._ranking.clock))
 
     def _forget_strays(self, index: Index) -> None:
         """The ranking also holds records that were never written, and those that other processes have evicted."""

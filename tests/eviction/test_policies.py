@@ -1,0 +1,111 @@
+"""Hit rates on generated traffic, and what every policy guarantees."""
+
+import itertools
+import pickle
+import random
+from collections import OrderedDict
+
+import pytest
+
+from benchmarks import traffic
+from kvkeep.eviction import POLICIES
+from kvkeep.eviction.ranking import PRIORITY_CAPACITIES, Ranking
+from kvkeep.eviction.use import Use
+from kvkeep.planner import replay
+
+SIZE = 4096
+
+
+class Tier:
+    def __init__(self, policy, blocks):
+        self.ranking, self.blocks = Ranking(POLICIES[policy](blocks * SIZE), blocks * SIZE), blocks
+        self.ids = itertools.count()
+
+    def use(self, chain, **hints):
+        ranking = self.ranking
+        ranking.sink(ranking.note(Use(next(self.ids), SIZE, chain, **hints), chain, range(len(chain))), ranking.clock)
+        while len(ranking.runs) > self.blocks:
+            ranking.remove(ranking.lowest(lambda _: False))
+
+    def has(self, chain):
+        return sum(block in self.ranking.runs for block in chain)
+
+
+def rates(requests, blocks, policies=("lru", "arc", "adaptive")):
+    return [outcome.hit_rate for outcome in replay(requests, [blocks], policies)]
+
+
+def test_lru_is_the_textbooks():
+    requests, cache, hits = traffic.shifting(800), OrderedDict(), 0
+    for chain in requests:
+        hits += len(list(itertools.takewhile(cache.__contains__, chain)))
+        for block in reversed(chain):
+            cache[block] = None
+            cache.move_to_end(block)
+        while len(cache) > 300:
+            cache.popitem(last=False)
+    assert replay(requests, [300], ["lru"])[0].hits == hits > 0
+
+
+def test_arc_keeps_what_was_used_twice_through_a_scan():
+    favourite = list(range(10))
+    requests = [favourite, favourite, *([block] for block in range(100, 200)), favourite]
+    assert [outcome.hits for outcome in replay(requests, [20], ["lru", "arc"])] == [10, 20]
+
+
+@pytest.mark.parametrize(("shape", "blocks", "gain"), [("chat", 300, 1.1), ("loop", 1500, 2), ("recent", 1000, 0.95)])
+def test_adaptive_gains_where_there_is_a_pattern_and_holds_where_there_is_none(shape, blocks, gain):
+    lru, arc, adaptive = rates(traffic.SHAPES[shape](2000, seed=1), blocks)
+    assert adaptive > max(gain * max(lru, arc), 0.1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", traffic.SHAPES)
+@pytest.mark.parametrize("blocks", [200, 1000, 5000])
+def test_adaptive_is_never_far_behind(shape, blocks):
+    lru, arc, adaptive, optimal = rates(traffic.SHAPES[shape](6000, seed=2), blocks, [*POLICIES, "optimal"])
+    assert max(lru, arc) - 0.015 < adaptive <= optimal
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+def test_no_block_outlasts_its_prefix_whatever_the_hints(policy):
+    tier, rng, parents = Tier(policy, 150), random.Random(0), {}
+    for now, chain in enumerate(traffic.shifting(800), 1):
+        parents.update(zip(chain[1:], chain, strict=False))
+        hints = rng.choice([{}] * 20 + [{"level": rng.randint(-5, 5)}, {"until": now + 9, "kept_blocks": 3}])
+        tier.use(chain, now=now, **hints)
+        resident = tier.ranking.runs
+        assert all(parents.get(block, block) in resident for block in resident)
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+def test_a_priority_protects_for_long_but_not_for_good(policy):
+    tier, others = Tier(policy, 10), ([block] for block in itertools.count(100))
+    tier.use(range(5), level=1)
+    for chain in itertools.islice(others, 100):
+        tier.use(chain)
+    assert tier.has(range(5)) == 5
+    for chain in itertools.islice(others, 20 * PRIORITY_CAPACITIES):
+        tier.use(chain)
+    assert tier.has(range(5)) == 0
+
+
+def test_busy_records_are_passed_over_and_return_to_their_place():
+    tier = Tier("lru", 10)
+    tier.use("abc")
+    tier.use("xy")
+    assert tier.ranking.lowest("abc".__contains__) == "y"
+    tier.ranking.revisit()
+    assert tier.ranking.lowest(lambda _: False) == "c"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("policy", POLICIES)
+@pytest.mark.parametrize("requests", [traffic.chat, lambda count: [[1, 2, 3]] * count], ids=["chat", "one prompt"])
+def test_memory_stops_growing(policy, requests):
+    tier, sizes = Tier(policy, 100), []
+    for at, chain in enumerate(requests(30_000), 1):
+        tier.use(chain)
+        if at % 1000 == 0:
+            sizes.append(len(pickle.dumps(tier.ranking)))
+    assert max(sizes[15:]) < 1.2 * max(sizes[:15])

@@ -1,0 +1,152 @@
+"""Policies and hints in the real tiers, each of which has room for eight chunks."""
+
+import time
+
+import pytest
+
+from benchmarks import eviction_store, traffic
+from kvkeep import Hints, SettingsError, Store
+from kvkeep.eviction import POLICIES
+from tests.support.engine import HYBRID, LARGE, Engine, sequence
+from tests.support.faults import records
+
+CHUNK = 16
+ON_DISK = {"ram": 0, "disk_size": 8 * (261 << 10) + (420 << 10), "chunk_tokens": CHUNK}
+
+
+@pytest.fixture(params=POLICIES)
+def policy(request):
+    return request.param
+
+
+@pytest.fixture(params=["ram", "disk"])
+def store(request, disk, policy):
+    tiers = (
+        {"ram": "2MiB", "disk": "off", "chunk_tokens": CHUNK} if request.param == "ram" else {"disk": disk, **ON_DISK}
+    )
+    with Store(policy=policy, **tiers) as store:
+        yield store
+        assert store.flush()
+        assert (store.stats().leases, store.stats().jobs) == (0, 0)
+
+
+@pytest.fixture
+def engine():
+    return Engine(LARGE, pages=64)
+
+
+def chunks(count, seed):
+    return sequence(count * CHUNK, seed)
+
+
+def kept(store, engine, tokens):
+    return store.lookup(engine.keys([*tokens, 0])) // CHUNK
+
+
+def flood(store, engine, seed=100):
+    for other in range(seed, seed + 2):
+        engine.save(store, chunks(5, other))
+
+
+def test_a_request_that_is_not_saved_still_hits(store, engine):
+    known = chunks(2, 0)
+    engine.save(store, known)
+    before, secret = store.stats().saved_bytes, known + chunks(2, 1)
+    assert engine.fetch(store, secret, hints={"save": False}) == len(known)
+    engine.save(store, secret, hints={"save": False})
+    assert (kept(store, engine, secret), store.stats().saved_bytes) == (2, before)
+    assert not store.stats().dropped_saves
+
+
+def test_a_prefix_is_kept_for_its_time_and_no_longer(store, engine, monkeypatch):
+    tokens, now = chunks(4, 0), time.time()
+    engine.save(store, tokens, hints=Hints(keep_for=600, keep_tokens=2 * CHUNK - 3))
+    flood(store, engine)
+    assert kept(store, engine, tokens) == 2
+    monkeypatch.setattr("kvkeep.store.uses.time.time", lambda: now + 700)
+    flood(store, engine, 200)
+    assert kept(store, engine, tokens) == 0
+
+
+def test_wishes_to_keep_cannot_exceed_the_tier(store, engine):
+    for seed in range(3):
+        engine.save(store, chunks(4, seed), hints={"keep_for": 600})
+    assert [kept(store, engine, chunks(4, seed)) for seed in range(3)] == [0, 4, 4]
+
+
+def test_a_conversation_that_is_over_goes_first_but_not_what_it_shares(store, engine):
+    system = chunks(2, 0)
+    older, over = system + chunks(3, 1), system + chunks(3, 2)
+    engine.save(store, older)
+    engine.save(store, over)
+    engine.save(store, over + chunks(1, 3), hints={"last_turn": True})
+    assert kept(store, engine, over + chunks(1, 3)) == 5
+    engine.save(store, chunks(3, 4))
+    assert (kept(store, engine, over), kept(store, engine, chunks(3, 4))) == (2, 3)
+    assert kept(store, engine, older) == 5
+
+
+def test_priorities_outrank_recency(store, engine):
+    engine.save(store, chunks(3, 0), hints={"priority": 80})
+    flood(store, engine)
+    engine.save(store, chunks(3, 1), hints={"priority": 20})
+    assert [kept(store, engine, chunks(3, seed)) for seed in (0, 1)] == [3, 0]
+
+
+def test_another_process_honours_the_hints_on_disk(disk, engine, policy):
+    wishes = [{"keep_for": 600}, {"priority": 60}, {}, {}]
+    with Store(disk=disk, policy=policy, **ON_DISK) as store:
+        for seed, hints in enumerate(wishes):
+            engine.save(store, chunks(2, seed), hints=hints)
+        assert len(records(disk)) == 8
+        engine.save(store, chunks(2, 3), hints={"last_turn": True})
+    with Store(disk=disk, policy=policy, **ON_DISK) as store:
+        engine.save(store, chunks(2, 4))
+        assert [kept(store, engine, chunks(2, seed)) for seed in range(5)] == [2, 2, 2, 0, 2]
+        engine.save(store, chunks(4, 5))
+        assert [kept(store, engine, chunks(2, seed)) for seed in range(5)] == [2, 2, 0, 0, 0]
+
+
+def test_no_process_evicts_a_prefix_that_anothers_tail_needs(disk, engine, policy):
+    prefix = chunks(3, 0)
+    with Store(disk=disk, policy=policy, **ON_DISK) as one, Store(disk=disk, policy=policy, **ON_DISK) as other:
+        engine.save(other, prefix + chunks(3, 1), hints={"priority": 60})
+        engine.save(one, prefix)
+        engine.save(one, chunks(4, 2))
+        assert (kept(one, engine, prefix + chunks(3, 1)), kept(one, engine, chunks(4, 2))) == (6, 2)
+
+
+def test_a_hybrid_that_is_over_leaves_the_others_whole(policy):
+    engine, tokens = Engine(HYBRID), [sequence(32, seed) for seed in range(3)]
+    with Store(ram="64KiB", disk="off", chunk_tokens=CHUNK, policy=policy) as store:
+        for each in tokens[:2]:
+            engine.save(store, each)
+        engine.save(store, tokens[1], hints={"last_turn": True})
+        engine.save(store, tokens[2])
+        assert [engine.fetch(store, [*each, 0]) for each in tokens] == [32, 0, 32]
+
+
+@pytest.mark.parametrize(
+    ("hints", "message"),
+    [
+        ({"saev": False}, "The nearest is save"),
+        ({"save": "no"}, "save: 'no' is not true or false"),
+        ({"keep_for": float("nan")}, "keep_for: nan is not a number of seconds"),
+        ({"keep_for": True}, "keep_for: True"),
+        ({"keep_tokens": 5}, "needs keep_for"),
+        ({"priority": 101}, "from 0 to 100"),
+        ("save", "not a dictionary"),
+    ],
+)
+def test_a_bad_hint_is_named(engine, hints, message):
+    with pytest.raises(SettingsError, match=message):
+        engine.keys([1], hints=hints)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tier", ["ram", "disk"])
+def test_the_store_gets_the_hits_of_the_replay(tier, disk):
+    requests = traffic.chat(1500)
+    results = {policy: eviction_store.compare(requests, tier, 300, policy, disk / policy) for policy in POLICIES}
+    assert all(abs(real - replayed) < 0.01 for real, replayed, _ in results.values()), results
+    assert results["adaptive"][0] > 1.1 * results["lru"][0]
