@@ -23,7 +23,7 @@ from kvkeep.tiers.base import Pages
 from kvkeep.tiers.disk.opening import open_disk
 from kvkeep.tiers.record import Header
 
-COUNTS, PROMPT_CHUNKS, ROUNDS = (10_000, 100_000), 32, 150
+COUNTS, PROMPT_CHUNKS, ROUNDS = (10_000, 100_000), 32, 60
 LAYOUT = Layout((Group(Full(), 16, (1024,)),))
 CHUNK_TOKENS, CHUNK_COST = 64, 8800
 PAYLOAD = allocate(4096)
@@ -88,9 +88,12 @@ def measure(folders):
         prompts = [keys_of(random.getrandbits(64)) for _ in range(20)]
         compare("save", in_turns(tiers, save, prompts))
         compare("lookup that hits", in_turns(tiers, look_up, prompts * 5))
-        compare("lookup that misses", in_turns(tiers, look_up, map(keys_of, range(ROUNDS))))
+        compare("lookup that misses", in_turns(tiers, look_up, map(keys_of, range(10 * ROUNDS))))
     with contextlib.ExitStack() as stack:
         tiers = [stack.enter_context(contextlib.closing(open_full(folder))) for folder in folders]
+        for tier in tiers:  # Until the room that opening has made is used up.
+            while not save(tier, keys_of(random.getrandbits(64))):
+                pass
         compare("save that evicts", in_turns(tiers, evict, [keys_of(random.getrandbits(64)) for _ in range(ROUNDS)]))
 
 
@@ -104,7 +107,7 @@ def look_up(tier, keys):
 
 
 def evict(tier, keys):
-    assert save(tier, keys)
+    assert save(tier, keys) > PROMPT_CHUNKS // 2
 
 
 def in_turns(tiers, work, prompts):

@@ -109,3 +109,10 @@ def test_memory_stops_growing(policy, requests):
         if at % 1000 == 0:
             sizes.append(len(pickle.dumps(tier.ranking)))
     assert max(sizes[15:]) < 1.2 * max(sizes[:15])
+
+
+def test_adaptive_is_lru_while_nothing_is_reused():
+    tier = Tier("adaptive", 50)
+    for request in range(500):
+        tier.use(range(5 * request, 5 * request + 5))
+    assert tier.has(range(2450, 2500)) == 50

@@ -6,7 +6,7 @@ A prompt falls into up to three parts, which come back at different rates:
     [system prompt] [the earlier turns] [what is new]
 
 A part's kind is its role and what is known of its past. `survival` learns what each kind is worth at each age. Until it
-has, all are worth the same, which is LRU.
+has seen some reuse, all are worth the same, which is LRU.
 """
 
 from collections.abc import Hashable, Sequence
@@ -17,7 +17,7 @@ import numpy as np
 
 from kvkeep.eviction.history import History, Stretch
 from kvkeep.eviction.policy import UNKNOWN, Forecast, Part
-from kvkeep.eviction.survival import BINS, hazards, worth_table, worths_at
+from kvkeep.eviction.survival import BINS, DOUBT, hazards, worth_table, worths_at
 
 _MEMORY = 8192
 """Requests after which an observation counts half, so that the policy follows a change in the traffic."""
@@ -129,7 +129,8 @@ class Adaptive:
         reuses[: len(self._reuses)] += self._reuses * fading
         waits[: len(self._waits)] += self._waits * fading
         self._reuses, self._waits = reuses, waits
-        self._table = worth_table(hazards(np.array(list(self._kinds)), reuses, waits))
+        has_evidence = reuses.sum() >= DOUBT
+        self._table = worth_table(hazards(np.array(list(self._kinds)), reuses, waits)) * has_evidence
         self._fresh = self._table[:, 0].tolist()
         self._unfitted_requests = self._unfitted_blocks = 0
 

@@ -18,9 +18,8 @@ _WIDTHS = np.diff(EDGES)
 _DISTANCES = np.subtract.outer(np.arange(BINS), np.arange(BINS))
 _NEAR, _AROUND = np.exp(-0.5 * (_DISTANCES / 0.7) ** 2), np.exp(-0.5 * (_DISTANCES / 1.5) ** 2)
 
-_DOUBT = 8.0
+DOUBT = 8.0
 """The reuses that it takes to move an estimate half of the way from what was assumed to what was seen."""
-_ROUNDS = 2
 
 
 def age_bin(ages: Floats) -> Ints:
@@ -40,20 +39,17 @@ def exposure(kinds: Ints, ages: Floats, weights: Floats, count: int) -> Floats:
 def hazards(traits: Ints, reuses: Floats, waits: Floats) -> Floats:
     """Reuses for each wait through a bin, by kind: a common curve, times a curve for each of the kind's traits.
 
-    A trait's curve stays near 1 until the evidence moves it, so one that says nothing about this traffic does no harm.
+    Each trait explains what those before it have left. Its curve stays near 1 until the evidence moves it, so one that
+    says nothing about this traffic does little harm.
     """
+    # At ages that nothing has reached yet, a small chance is assumed.
     common = (reuses.sum(0) @ _NEAR + 0.02) / (waits.sum(0) @ _NEAR + 1)
     rates = np.tile(common, (len(traits), 1))
-    members = [np.equal.outer(np.arange(column.max() + 1), column).astype(np.float64) for column in traits.T]
-    seen = [member @ reuses for member in members]
-    factors = [np.ones_like(counts) for counts in seen]
-    for _ in range(_ROUNDS):
-        for at, (column, member) in enumerate(zip(traits.T, members, strict=True)):
-            expected = member @ (rates * waits) / factors[at]
-            level = (seen[at].sum(1, keepdims=True) + _DOUBT) / (expected.sum(1, keepdims=True) + _DOUBT)
-            factor = level * (seen[at] @ _AROUND + _DOUBT) / (level * expected @ _AROUND + _DOUBT)
-            rates *= (factor / factors[at])[column]
-            factors[at] = factor
+    for column in traits.T:
+        member = np.equal.outer(np.arange(column.max() + 1), column).astype(np.float64)
+        seen, expected = member @ reuses, member @ (rates * waits)
+        level = (seen.sum(1, keepdims=True) + DOUBT) / (expected.sum(1, keepdims=True) + DOUBT)
+        rates *= (level * (seen @ _AROUND + DOUBT) / (level * expected @ _AROUND + DOUBT))[column]
     rates[UNKNOWN] = common
     return np.asarray(np.maximum(rates, 1e-9))
 

@@ -14,6 +14,8 @@ from kvkeep.tiers.disk.index import SCHEMA, Index
 log = logging.getLogger("kvkeep")
 
 _PAGE = 4096
+_CACHE_PAGES = 8192
+"""For each connection, at most. It holds the pointers of about 100,000 chunks."""
 _DAMAGE = {sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR, sqlite3.SQLITE_CONSTRAINT}
 _NONSENSE = (TypeError, ValueError, AttributeError, LookupError, ArithmeticError, MemoryError)
 """SQLite has no checksums, so damage can also come back as a value of any type and size."""
@@ -115,6 +117,7 @@ class Database:
                 connection.executescript(
                     f"PRAGMA synchronous = OFF; PRAGMA wal_autocheckpoint = {self._journal_pages};"
                     f"PRAGMA journal_size_limit = {2 * self._journal_pages * _PAGE};"
+                    f"PRAGMA cache_size = {_CACHE_PAGES};"
                 )
             except BaseException:
                 connection.close()

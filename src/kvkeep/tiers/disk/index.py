@@ -71,7 +71,15 @@ class Index:
         return self._sql.execute("SELECT 1 FROM records WHERE name = ? AND pages = 0", (name,)).fetchone() is not None
 
     def names(self) -> set[bytes]:
-        return {bytes(memoryview(name)) for (name,) in self._sql.execute("SELECT name FROM records")}
+        return set(map(bytes.fromhex, self.hex_names()))
+
+    def hex_names(self) -> list[str]:
+        """In one row, which is several times as fast as a row for each."""
+        query = "SELECT lower(group_concat(hex(name), ' ')), total(typeof(name) != 'blob') FROM records"
+        joined, odd = self._sql.execute(query).fetchone()
+        if odd:
+            raise sqlite3.DatabaseError("a record's name is no bytes")
+        return str(joined or "").split()
 
     def add(self, header: Header, size: int, standing: Standing) -> None:
         pages = _page_ids(header.part, header.keys)

@@ -29,8 +29,11 @@ def reconcile(folder: Folder, database: Database) -> None:
         reap(folder, index, index.claims() | folder.partial_names())
         index.recount()
         index.check()
-        known = index.names()
-    differences = sorted(known ^ folder.record_names(), key=lambda name: _age(folder, name))
+        known = index.hex_names()
+    suffix = os.path.splitext(folder.record(bytes(1)))[1]
+    if set(os.listdir(folder.records)) == {name + suffix for name in known}:  # As usual. It spares parsing each name.
+        return
+    differences = sorted({*map(bytes.fromhex, known)} ^ folder.record_names(), key=lambda name: _age(folder, name))
     for start in range(0, len(differences), _BATCH):
         with database.writing() as index:
             for name in differences[start : start + _BATCH]:
