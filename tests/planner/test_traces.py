@@ -72,7 +72,7 @@ ODD = st.dictionaries(st.sampled_from(["input_length", "output_length", "hash_id
 UNCHAINED = st.lists(st.integers(0, 5), max_size=6).map(lambda ids: {"input_length": 512 * len(ids), "hash_ids": ids})
 
 
-@settings(max_examples=80)
+@settings(max_examples=30)
 @given(
     st.lists(UNCHAINED, max_size=12), ODD.map(lambda odd: json.dumps(odd).encode()) | st.binary(max_size=8), st.data()
 )

@@ -56,7 +56,10 @@ class Adaptive:
         self._reuses, self._waits = np.zeros((0, BINS)), np.zeros((0, BINS))
         self._table = np.zeros((1, BINS + 1))
         self._fresh = [0.0]
-        """Each kind's worth at age 0."""
+        """The table at age 0."""
+        self._rows = [UNKNOWN]
+        """Each kind's row. Until the next fit, a new kind borrows that of one with the same first traits."""
+        self._similar: dict[tuple[int, ...], int] = {}
         self._requests = self._unfitted_requests = self._unfitted_blocks = 0
         self._pace = 0.0
 
@@ -68,8 +71,8 @@ class Adaptive:
         ticks = int(self._pace) + 1
         parts, stop, tail = [], len(chain), None
         for start, traits, uses in reversed(self._pieces(found, known, len(chain), clock)):
-            kind = self._kinds.setdefault(traits, len(self._kinds))
-            parts.append(Part(start, kind, self._fresh[kind if kind < len(self._fresh) else UNKNOWN]))
+            kind = self._kinds.get(traits) or self._new_kind(traits)
+            parts.append(Part(start, kind, self._fresh[self._rows[kind]]))
             if stop > start:
                 stretch = Stretch(list(chain[start:stop]), size, clock + ticks, uses, traits[0] == _Role.SHARED)
                 self._history.add(stretch, kind)
@@ -82,8 +85,7 @@ class Adaptive:
         return Forecast(ticks, parts[::-1])
 
     def worths(self, kinds: Sequence[int], ages: Sequence[int]) -> list[float]:
-        rows = np.array(kinds, np.int64)
-        rows[rows >= len(self._table)] = UNKNOWN
+        rows = np.array([self._rows[kind] for kind in kinds], np.int64)
         worths: list[float] = worths_at(self._table, rows, np.maximum(ages, 0) / self._capacity).tolist()
         return worths
 
@@ -115,6 +117,12 @@ class Adaptive:
             start += count
         return shared + own
 
+    def _new_kind(self, traits: tuple[int, int, int, int]) -> int:
+        kind = self._kinds[traits] = len(self._kinds)
+        similar = [self._similar.setdefault(traits[:count], kind) for count in (3, 2, 1)]
+        self._rows.append(next((self._rows[other] for other in similar if other != kind), UNKNOWN))
+        return kind
+
     def _gap(self, stretch: Stretch, clock: int) -> int:
         return 1 + _scale(max(clock - stretch.clock, 0) * 16 // self._capacity)
 
@@ -131,7 +139,7 @@ class Adaptive:
         self._reuses, self._waits = reuses, waits
         has_evidence = reuses.sum() >= DOUBT
         self._table = worth_table(hazards(np.array(list(self._kinds)), reuses, waits)) * has_evidence
-        self._fresh = self._table[:, 0].tolist()
+        self._fresh, self._rows = self._table[:, 0].tolist(), list(range(len(self._table)))
         self._unfitted_requests = self._unfitted_blocks = 0
 
 

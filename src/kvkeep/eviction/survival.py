@@ -18,7 +18,7 @@ _WIDTHS = np.diff(EDGES)
 _DISTANCES = np.subtract.outer(np.arange(BINS), np.arange(BINS))
 _NEAR, _AROUND = np.exp(-0.5 * (_DISTANCES / 0.7) ** 2), np.exp(-0.5 * (_DISTANCES / 1.5) ** 2)
 
-DOUBT = 8.0
+DOUBT = 5.0
 """The reuses that it takes to move an estimate half of the way from what was assumed to what was seen."""
 
 
