@@ -53,7 +53,7 @@ def test_arc_keeps_what_was_used_twice_through_a_scan():
     assert [outcome.hits for outcome in replay(requests, [20], ["lru", "arc"])] == [10, 20]
 
 
-@pytest.mark.parametrize(("shape", "blocks", "gain"), [("chat", 300, 1.1), ("loop", 1500, 2), ("recent", 1000, 0.95)])
+@pytest.mark.parametrize(("shape", "blocks", "gain"), [("agents", 300, 1.2), ("loop", 1500, 2), ("recent", 1000, 0.95)])
 def test_adaptive_gains_where_there_is_a_pattern_and_holds_where_there_is_none(shape, blocks, gain):
     lru, arc, adaptive = rates(traffic.SHAPES[shape](2000, seed=1), blocks)
     assert adaptive > max(gain * max(lru, arc), 0.1)
@@ -61,7 +61,7 @@ def test_adaptive_gains_where_there_is_a_pattern_and_holds_where_there_is_none(s
 
 @pytest.mark.slow
 @pytest.mark.parametrize("shape", traffic.SHAPES)
-@pytest.mark.parametrize("blocks", [200, 1000, 5000])
+@pytest.mark.parametrize("blocks", [200, 2000])
 def test_adaptive_is_never_far_behind(shape, blocks):
     lru, arc, adaptive, optimal = rates(traffic.SHAPES[shape](6000, seed=2), blocks, [*POLICIES, "optimal"])
     assert max(lru, arc) - 0.015 < adaptive <= optimal

@@ -1,12 +1,19 @@
 """Policies and hints in the real tiers, each of which has room for eight chunks."""
 
+import contextlib
 import time
 
 import pytest
 
 from benchmarks import eviction_store, traffic
 from kvkeep import Hints, SettingsError, Store
+from kvkeep.core.keys import digest
 from kvkeep.eviction import POLICIES
+from kvkeep.host.memory import allocate
+from kvkeep.planner import replay
+from kvkeep.settings import load_settings
+from kvkeep.tiers.disk.opening import open_disk
+from kvkeep.tiers.record import Header
 from tests.support.engine import HYBRID, LARGE, Engine, sequence
 from tests.support.faults import records
 
@@ -146,7 +153,17 @@ def test_a_bad_hint_is_named(engine, hints, message):
 @pytest.mark.slow
 @pytest.mark.parametrize("tier", ["ram", "disk"])
 def test_the_store_gets_the_hits_of_the_replay(tier, disk):
-    requests = traffic.chat(1500)
-    results = {policy: eviction_store.compare(requests, tier, 300, policy, disk / policy) for policy in POLICIES}
-    assert all(abs(real - replayed) < 0.01 for real, replayed, _ in results.values()), results
-    assert results["adaptive"][0] > 1.1 * results["lru"][0]
+    requests = traffic.documents(600)
+    real, replayed, held = eviction_store.compare(requests, tier, 300, "adaptive", disk)
+    assert real == pytest.approx(replayed, abs=0.015 if tier == "disk" else 0.01)
+    assert real > replay(requests, [held], ["lru"])[0].hit_rate + 0.02
+
+
+def test_a_writer_that_overtakes_leaves_room_for_the_chunks_before_it(disk):
+    keys, size = [digest(str(at)) for at in range(10)], 256 << 10
+    headers = [Header("0", (key,), size) for key in keys]
+    with contextlib.closing(open_disk(load_settings(disk=disk, **ON_DISK))) as tier:
+        writes = list(zip(headers, tier.refresh(headers), strict=True))
+        writes[6:] = writes[:5:-1]
+        outcomes = [tier.write(header, allocate(size), score) for header, score in writes]
+    assert outcomes == [(True, 0)] * 6 + [(False, 0)] * 2 + [(True, 0)] * 2

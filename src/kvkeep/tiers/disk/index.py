@@ -29,6 +29,9 @@ CREATE TRIGGER removed AFTER DELETE ON records BEGIN
 END;
 """
 
+INDEX_BYTES_A_PAGE = 128
+"""A bound on what one pointer adds to the index."""
+
 _BATCH = 512
 _MAX_NOTES = 256
 _IS_SOUND = (

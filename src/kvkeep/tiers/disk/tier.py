@@ -28,15 +28,12 @@ from kvkeep.tiers.base import Pages, Ref, Written
 from kvkeep.tiers.disk.database import Database
 from kvkeep.tiers.disk.direct import read_into, write_all
 from kvkeep.tiers.disk.folder import Folder, opened, remove
-from kvkeep.tiers.disk.index import Index, Standing
+from kvkeep.tiers.disk.index import INDEX_BYTES_A_PAGE, Index, Standing
 from kvkeep.tiers.disk.recovery import reap, reconcile
 from kvkeep.tiers.disk.victims import Victims
 from kvkeep.tiers.record import Header, MissingRecordError, NewerFormatError, RecordError, decode, encode
 
 log = logging.getLogger("kvkeep")
-
-_INDEX_BYTES_A_PAGE = 128
-"""A bound on what one pointer adds to the index."""
 
 
 class DiskTier:
@@ -96,14 +93,15 @@ class DiskTier:
         with contextlib.ExitStack() as cleanup:
             with self._database.writing() as index:
                 reap(self._folder, index, index.claims())
+                owed = self._victims.begin(header.name)
                 if header.name in index.claims():
                     return Written(True, 0)
                 if self._exists(index, header.name):
                     if None in self._holders(index, header) and not index.is_foreign(header.name):
                         index.add(header, size, score)  # Its pointers were damaged.
                     return Written(True, 0)
-                claim = Ref(header.name, size + len(header.keys) * _INDEX_BYTES_A_PAGE)
-                kept, evicted = self._make_room(index, claim)
+                claim = Ref(header.name, size + len(header.keys) * INDEX_BYTES_A_PAGE)
+                kept, evicted = self._make_room(index, claim, owed)
                 if not kept:
                     return Written(False, evicted)
                 fd = self._start(header.name, cleanup)
@@ -130,8 +128,8 @@ class DiskTier:
     def close(self) -> None:
         self._database.close()
 
-    def _make_room(self, index: Index, claim: Ref) -> Written:
-        excess, evicted = self._excess(index) + claim.size, 0
+    def _make_room(self, index: Index, claim: Ref, owed: int) -> Written:
+        excess, evicted = self._excess(index) + claim.size + owed, 0
         can_fit = excess <= index.used()
         while excess > 0:
             if not can_fit or (victim := self._victims.choose(index, claim.name)) is None:

@@ -9,6 +9,7 @@ import secrets
 from collections.abc import Callable, Sequence
 from typing import cast
 
+from kvkeep.core.extents import ALIGN, aligned
 from kvkeep.core.hints import MAX_PRIORITY
 from kvkeep.core.keys import Key
 from kvkeep.eviction.family import unshared, with_followers
@@ -17,10 +18,12 @@ from kvkeep.eviction.policy import UNKNOWN, Policy
 from kvkeep.eviction.ranking import Ranking
 from kvkeep.eviction.use import Use
 from kvkeep.tiers.base import Ref
-from kvkeep.tiers.disk.index import Index, Standing
+from kvkeep.tiers.disk.index import INDEX_BYTES_A_PAGE, Index, Standing
 from kvkeep.tiers.record import Header
 
 _OVER_SCORE = -1 << 62
+_OVERTAKEN = 8
+"""More chunks than a writer can get ahead of the others."""
 
 
 class Victims:
@@ -31,12 +34,19 @@ class Victims:
         self._owner = secrets.randbits(63)
         self._unnamed = 0
         self._limit = 4096
+        self._wanted: list[Header] = []
+        self._unstarted: dict[bytes, int] = {}
+        """The latest request's records that no writer has begun, with their positions in `_wanted`."""
 
     def note(
         self, index: Index, chunks: Sequence[Header], holders: Sequence[list[bytes | None]], use: Use | None
     ) -> list[Standing | None]:
         """Rank a request's records, and those that it may add. `holders` has None for each hole in a chunk."""
         use = use or self._unnamed_use(chunks)
+        if chunks:  # Headers and pointers take room too.
+            use = use._replace(size=use.size * _room(chunks[0]) // chunks[0].size)
+        self._wanted = [chunk for chunk, held in zip(chunks, holders, strict=True) if None in held]
+        self._unstarted = {chunk.name: at for at, chunk in enumerate(self._wanted)}
         ranking = self._ranking
         ranking.revisit()
         ranking.clock = max(ranking.clock, index.clock())
@@ -67,6 +77,13 @@ class Victims:
             standings[chunk.name]._replace(parent=parent) if None in held and use.stores else None
             for chunk, held, parent in zip(chunks, holders, use.parents, strict=True)
         ]
+
+    def begin(self, name: bytes) -> int:
+        """Note the start of a write. Returns the room that it must leave for chunks before it that it has overtaken."""
+        at = self._unstarted.pop(name, 0)
+        return sum(
+            _room(chunk) for chunk in self._wanted[max(at - _OVERTAKEN, 0) : at] if chunk.name in self._unstarted
+        )
 
     def choose(self, index: Index, newcomer: bytes) -> Ref | None:
         """The next record to evict for a new one, or None if the new one is worth the least."""
@@ -115,3 +132,8 @@ class Victims:
         self._unnamed -= 1
         size, count = max((chunk.size for chunk in chunks), default=1), len(chunks)
         return Use(self._unnamed, size, [chunk.keys[-1] for chunk in chunks], range(count), [None] * count)
+
+
+def _room(chunk: Header) -> int:
+    """About what a chunk's record takes."""
+    return ALIGN + aligned(chunk.size) + len(chunk.keys) * INDEX_BYTES_A_PAGE
