@@ -8,6 +8,7 @@ import torch
 
 from kvkeep import Full, Group, JaxDevice, Layout, Span, TorchDevice
 from kvkeep.core.placement import place
+from kvkeep.core.stages import stage_segments
 from kvkeep.devices import accelerator
 from kvkeep.devices.base import Move
 from kvkeep.devices.simulated import SimulatedDevice
@@ -108,3 +109,22 @@ def test_filling_some_slots_leaves_the_others(make):
     slots = chunk.reshape(4, 3, -1)
     assert (slots[:, [0, 2]] == 9).all()
     assert (slots[:, 1] == np.stack(read())[:, 5]).all()
+
+
+@pytest.mark.parametrize(
+    "make", ["simulated", "cpu", "staged", pytest.param("accelerator", marks=pytest.mark.gpu)], indirect=True
+)
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a_stage_of_a_layered_load_fills_only_its_segments(make, shape):
+    source, read_source = make(shape, torch.bfloat16)
+    target, read_target = make(shape, torch.bfloat16)
+    group, span, expected = source.layout.groups[0], Span(0, 1, [7, 0, 3]), read_target()
+    moves = [Move(np.zeros(2 * group.page_bytes, np.uint8), place(run, span)) for run in (range(2), range(2, 4))]
+    assert source.fence().wait(10)
+    source.to_host(moves)
+    for stage in range(3):
+        assert target.fence().wait(10)
+        target.to_segments(moves, [segments := stage_segments(group, stage, 3)])
+        for segment in segments:
+            expected[segment][[7, 0, 3]] = read_source()[segment][[7, 0, 3]]
+        assert [segment.tobytes() for segment in read_target()] == [segment.tobytes() for segment in expected]

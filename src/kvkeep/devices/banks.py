@@ -27,6 +27,19 @@ class Bank:
         return (self.data.shape[0], pages, *self.data.shape[2:])
 
 
+def within(banks: Sequence[Bank], segments: range) -> list[Bank]:
+    """The parts of all a group's banks that hold these segments."""
+    parts, first = [], 0
+    for bank in banks:
+        count = len(bank.data)
+        start, stop = max(segments.start - first, 0), min(segments.stop - first, count)
+        if start < stop:
+            size = bank.size // count
+            parts.append(Bank(bank.data[start:stop], bank.before + start * size, (stop - start) * size))
+        first += count
+    return parts
+
+
 def segment_bytes(tensor: torch.Tensor) -> int:
     """The bytes of one page of a tensor whose first dimension counts pages."""
     return prod(tensor.shape[1:]) * tensor.element_size()

@@ -37,6 +37,11 @@ class Device(Protocol):
         """Fill pages from chunks, on the same terms."""
 
 
+class LayeredDevice(Device, Protocol):
+    def to_segments(self, moves: Sequence[Move], segments: Sequence[range]) -> None:
+        """As `to_device`, but for each group only these segments of the pages."""
+
+
 class Fence(Protocol):
     """Proof that a device has finished the work before it (guarantee 1)."""
 

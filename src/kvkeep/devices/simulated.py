@@ -90,17 +90,22 @@ class SimulatedDevice:
     def to_device(self, moves: Sequence[Move]) -> None:
         self._run_side_stream([partial(np.copyto, page, host) for host, page in self._fragments(moves)])
 
+    def to_segments(self, moves: Sequence[Move], segments: Sequence[range]) -> None:
+        self._run_side_stream([partial(np.copyto, page, host) for host, page in self._fragments(moves, segments)])
+
     def _run_side_stream(self, steps: Sequence[Callable[[], object]]) -> None:
         stream = SimulatedStream(self._timeline)
         for step in steps:
             stream.issue(step)
         stream.block_until(stream.mark())
 
-    def _fragments(self, moves: Sequence[Move]) -> Iterator[tuple[Bytes, Bytes]]:
+    def _fragments(self, moves: Sequence[Move], segments: Sequence[range] = ()) -> Iterator[tuple[Bytes, Bytes]]:
         for chunk, (index, slots, numbers) in moves:
             group = self.layout.groups[index]
             count = len(chunk) // group.page_bytes
-            for size, end in zip(group.segments, accumulate(group.segments), strict=True):
+            ends = list(accumulate(group.segments))
+            for segment in segments[index] if segments else range(len(ends)):
+                size, end = group.segments[segment], ends[segment]
                 rows = chunk[stripe(count, end - size, size)].reshape(count, size)
                 for slot, number in zip(slots, numbers, strict=True):
                     yield rows[slot], self.pages[index][number, end - size : end]

@@ -10,7 +10,7 @@ import torch
 
 from kvkeep.core.layout import Layout
 from kvkeep.devices.accelerator import StagedCopier
-from kvkeep.devices.banks import segment_bytes, stack
+from kvkeep.devices.banks import Bank, segment_bytes, stack, within
 from kvkeep.devices.base import Move
 from kvkeep.devices.cpu import CpuCopier
 from kvkeep.devices.cuda import CudaPinner
@@ -34,6 +34,7 @@ class TorchDevice:
         self._accelerators = [device for device in devices if device.type != "cpu"]
         self.pinner = next((CudaPinner(device) for device in devices if device.type == "cuda"), None)
         self._counts: dict[int, int] = {}
+        self._banks: dict[int, list[Bank]] = {}
         self._copiers: dict[int, list[CpuCopier | StagedCopier]] = {}
         for index, segments in tensors.items():
             group = layout.groups[index]
@@ -41,10 +42,8 @@ class TorchDevice:
             if sizes != group.segments:
                 raise ValueError(f"group {index} has segments of {group.segments} bytes, but its tensors have {sizes}")
             self._counts[index] = min(tensor.shape[0] for tensor in segments)
-            self._copiers[index] = [
-                _copier(device)(list(banks), group.page_bytes)
-                for device, banks in groupby(stack(segments), lambda bank: bank.data.device)
-            ]
+            self._banks[index] = stack(segments)
+            self._copiers[index] = _copiers(self._banks[index], group.page_bytes)
 
     def page_count(self, group: int) -> int:
         return self._counts.get(group, 0)
@@ -61,6 +60,11 @@ class TorchDevice:
     def to_device(self, moves: Sequence[Move]) -> None:
         for group, copiers in self._copiers.items():
             for copier in copiers:
+                copier.to_device([move for move in moves if move.placement.group == group])
+
+    def to_segments(self, moves: Sequence[Move], segments: Sequence[range]) -> None:
+        for group, banks in self._banks.items():
+            for copier in _copiers(within(banks, segments[group]), self.layout.groups[group].page_bytes):
                 copier.to_device([move for move in moves if move.placement.group == group])
 
 
@@ -95,6 +99,11 @@ def check_device(device: torch.device) -> None:
 
 def _record(device: torch.device) -> torch.Event:
     return record(torch.accelerator.current_stream(device))
+
+
+def _copiers(banks: Sequence[Bank], page_bytes: int) -> list[CpuCopier | StagedCopier]:
+    by_device = groupby(banks, lambda bank: bank.data.device)
+    return [_copier(device)(list(members), page_bytes) for device, members in by_device]
 
 
 def _copier(device: torch.device) -> type[CpuCopier | StagedCopier]:

@@ -105,18 +105,7 @@ class PagedCache:
         """
         prompt = self._hashed(tokens)
         check_priority(priority)
-        hit, runs = reuse.take_hit(self._pool, prompt)
-        return Sequence(
-            self._pool,
-            self._sequences,
-            prompt,
-            runs,
-            committed=hit,
-            history=hit,
-            committing=True,
-            priority=priority,
-            eager=self._eager,
-        )
+        return self._open(prompt, priority, "whole")
 
     def probe(self, tokens: Tokens | Prompt) -> int:
         """The tokens that `open` would reuse now. It loads nothing, and changes no order of eviction."""
@@ -165,6 +154,21 @@ class PagedCache:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _open(self, prompt: Prompt, priority: int, loading: reuse.Loading) -> Sequence:
+        self._check_open()
+        hit, runs = reuse.take_hit(self._pool, prompt, loading)
+        return Sequence(
+            self._pool,
+            self._sequences,
+            prompt,
+            runs,
+            committed=hit,
+            history=hit,
+            committing=True,
+            priority=priority,
+            eager=self._eager,
+        )
 
     def _arena(self, needed: str, otherwise: str) -> Any:
         self._check_open()

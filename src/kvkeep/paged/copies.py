@@ -43,13 +43,17 @@ class Copies:
         self.has_tiers = store.room > 0
         self.chunk_tokens = arena.layout.chunk_tokens(store.settings.chunk_tokens)
         self.in_flight: list[Copy] = []
+        self.arriving: list[Copy] = []
+        """The layered loads among those. Their pages are listed, and may be in use, before they are filled."""
+        self.lost: set[Page] = set()
+        """The pages of layered loads that failed. They are no longer listed, and no sequence may go on with them."""
         self._travelling: list[tuple[Save, set[Key]]] = []
         """Saves that have let go of their pages before any tier has them, as a device that takes snapshots allows."""
         self._arena = arena
         self._groups = arena.layout.groups
         self._index = index
 
-    def save(self, prompt: Prompt, runs: Iterable[tuple[int, range]], *, again: bool = False) -> None:
+    def save(self, prompt: Prompt, runs: Sequence[tuple[int, range]], *, again: bool = False) -> None:
         """Offer the chunks around these runs, as far as they are on the device and, unless `again`, still unsaved."""
         if not self.has_tiers:
             return
@@ -62,7 +66,10 @@ class Copies:
                 for first, pages in present_runs(run.start, self._index.find(prompt, group, run)):
                     if again or not all(page.saved for page in pages):
                         offered.append((group, first, pages))
-        if offered:
+        if self.are_arriving(page for _, _, pages in offered for page in pages):
+            self.await_arrivals()
+            self.save(prompt, runs, again=again)
+        elif offered:
             ticket = self.store.save(prompt.keys, _spans(offered), fence=self._arena.fence(), lease=Lease())
             for page in self._lease(Copy(ticket, prompt, offered)).pages():
                 page.saved = True
@@ -78,12 +85,34 @@ class Copies:
                 self._end(self.in_flight[: _BURST // 2])
             self.save(prompt, places)
 
-    def load(self, prompt: Prompt, runs: list[Run], seconds: float | None = None) -> Copy:
-        """Start filling unlisted pages. `collect` lists those that arrive."""
+    def load(self, prompt: Prompt, runs: list[Run], seconds: float | None = None, *, layered: bool = False) -> Copy:
+        """Start filling unlisted pages. `collect` lists those that arrive, unless they are `arriving`."""
         if self._travelling:
             self._await_saves(_keys(prompt, runs))
-        ticket = self.store.load(prompt.keys, _spans(runs), fence=self._arena.fence(), lease=Lease(), timeout=seconds)
-        return self._lease(Copy(ticket, prompt, runs))
+        fence = self._arena.fence()
+        ticket = self.store.load(
+            prompt.keys, _spans(runs), fence=fence, lease=Lease(), timeout=seconds, layered=layered
+        )
+        copy = self._lease(Copy(ticket, prompt, runs))
+        if ticket.stages > 1:
+            self.arriving.append(copy)
+            for run in runs:
+                self._index.publish(prompt, *run)
+        return copy
+
+    def are_arriving(self, pages: Iterable[Page]) -> bool:
+        return bool(self.arriving) and not {page for copy in self.arriving for page in copy.pages()}.isdisjoint(pages)
+
+    def await_layer(self, group: int, segment: int) -> None:
+        for copy in self.arriving:
+            assert isinstance(copy.ticket, Load)
+            if not self.store.wait_for_layer(copy.ticket, self._groups[group], segment):
+                return self.await_arrivals()
+
+    def await_arrivals(self) -> None:
+        if self.arriving:
+            self.await_loads(self.arriving)
+            self._end(self.arriving)
 
     def await_loads(self, loads: Iterable[Copy]) -> None:
         for copy in loads:
@@ -116,7 +145,12 @@ class Copies:
             if isinstance(copy.ticket, Save) and not copy.ticket.visible:
                 self._travelling = [entry for entry in self._travelling if not entry[0].visible]
                 self._travelling.append((copy.ticket, _keys(copy.prompt, copy.runs)))
-            if isinstance(copy.ticket, Load):
+            if isinstance(copy.ticket, Load) and copy.ticket.stages > 1:
+                self.arriving = [other for other in self.arriving if other is not copy]
+                if not copy.ticket.complete:
+                    self.lost.update(copy.pages())
+                    self._index.withdraw(copy.pages())
+            elif isinstance(copy.ticket, Load):
                 for group, first, pages in copy.runs:
                     arrived = copy.ticket.present[group][first : first + len(pages)]
                     for at, run in present_runs(

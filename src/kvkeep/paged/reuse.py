@@ -3,7 +3,8 @@
 import time
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import groupby, starmap
+from itertools import chain, groupby, starmap
+from typing import Literal
 
 import numpy as np
 
@@ -15,6 +16,8 @@ from kvkeep.paged.prompt import Prompt
 
 Want = tuple[Prompt, int, range]
 """A run of one group's whole pages, under the keys of a prompt."""
+Loading = Literal["whole", "layered", "none"]
+"""How a hit is brought from the tiers."""
 
 
 def wants_at(prompt: Prompt, length: int) -> list[Want]:
@@ -57,7 +60,9 @@ def extension(pool: Pool, prompt: Prompt, length: int) -> tuple[int, list[list[P
     return reach, [found[index][: -((length - reach) // tokens)] for index, tokens in pool.rules.paged]
 
 
-def acquire(pool: Pool, wants: Sequence[Want], spare: Sequence[int], seconds: float | None) -> list[Run] | None:
+def acquire(
+    pool: Pool, wants: Sequence[Want], spare: Sequence[int], seconds: float | None, layered: bool = False
+) -> list[Run] | None:
     """Put all the wanted pages to use, or none: None if one is in no tier.
 
     Raises OutOfPagesError, before changing anything, unless there is room for them and `spare` pages besides.
@@ -72,19 +77,19 @@ def acquire(pool: Pool, wants: Sequence[Want], spare: Sequence[int], seconds: fl
     pool.check_room(_not_in_use(wants, found, spare))
     borrowed = [page for _, _, pages in _use(pool, wants, found) for page in pages]
     try:
-        loads = _start_loads(pool, wants, found, seconds)
+        loads = _start_loads(pool, wants, found, seconds, layered)
         borrowed += [page for load in loads for page in load.pages()]
-        pool.copies.await_loads(loads)
+        pool.copies.await_loads(load for load in loads if not any(load is other for other in pool.copies.arriving))
         found = list(starmap(pool.index.find, wants))
         return _use(pool, wants, found) if all(map(all, found)) else None
     finally:
         pool.release(reversed(borrowed))
 
 
-def take_hit(pool: Pool, prompt: Prompt) -> tuple[int, list[Run]]:
+def take_hit(pool: Pool, prompt: Prompt, loading: Loading) -> tuple[int, list[Run]]:
     """The length of a prompt's hit, and runs of pages in use, from which a sequence can continue there."""
     pool.copies.store.witness(prompt.keys)
-    length, runs = _take_whole_hit(pool, prompt)
+    length, runs = _take_whole_hit(pool, prompt, loading)
     states = pool.rules.states
     sources = [pages[0] for group, _, pages in runs if group in states] if states else []
     try:
@@ -119,13 +124,13 @@ def prefetch(pool: Pool, prompt: Prompt, priority: int) -> None:
         pool.release(reversed(present))
 
 
-def _take_whole_hit(pool: Pool, prompt: Prompt) -> tuple[int, list[Run]]:
-    if pool.copies.has_tiers:
+def _take_whole_hit(pool: Pool, prompt: Prompt, loading: Loading) -> tuple[int, list[Run]]:
+    if pool.copies.has_tiers and loading != "none":
         start, timeout = time.monotonic(), pool.copies.store.settings.timeout
         pool.copies.await_prefetch(prompt)
         length = whole_hit(pool, prompt)
         seconds = max(timeout - (time.monotonic() - start), timeout / 4)
-        if (loaded := acquire(pool, wants_at(prompt, length), _live(pool), seconds)) is not None:
+        if (loaded := acquire(pool, wants_at(prompt, length), _live(pool), seconds, loading == "layered")) is not None:
             return length, loaded
     length = whole_hit(pool, prompt, tiers=False)  # After one failure, the tiers get no second try.
     runs = []
@@ -148,7 +153,7 @@ def _extend(pool: Pool, prompt: Prompt, length: int, runs: list[Run]) -> tuple[i
     """Take a hit beyond its last whole page, if there is room to copy the pages that it ends in."""
     groups = prompt.keys.layout.groups
     reach, found = extension(pool, prompt, length)
-    if reach == length:
+    if reach == length or pool.copies.are_arriving(chain(*found)):
         return length, runs
     cut = [reach % group.page_tokens > 0 for group in groups]
     idle = [sum(not page.users for page in pages) + copied for pages, copied in zip(found, cut, strict=True)]
@@ -183,7 +188,7 @@ def _not_in_use(wants: Sequence[Want], found: list[list[Page | None]], spare: Se
 
 
 def _start_loads(
-    pool: Pool, wants: Sequence[Want], found: list[list[Page | None]], seconds: float | None
+    pool: Pool, wants: Sequence[Want], found: list[list[Page | None]], seconds: float | None, layered: bool = False
 ) -> list[Copy]:
     """Allocate the pages that were not found, and start filling them."""
     missing = [0] * len(pool.used)
@@ -198,4 +203,4 @@ def _start_loads(
             if not is_present:
                 runs[prompt].append((group, at, [next(fresh[group]) for _ in range(count)]))
             at += count
-    return [pool.copies.load(prompt, its_runs, seconds) for prompt, its_runs in runs.items()]
+    return [pool.copies.load(prompt, its_runs, seconds, layered=layered) for prompt, its_runs in runs.items()]

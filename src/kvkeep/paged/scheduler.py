@@ -19,6 +19,7 @@ from kvkeep.host.sizes import enough, format_size
 from kvkeep.paged.cache import DEFAULT_PRIORITY, PagedCache, check_priority
 from kvkeep.paged.claims import attended_tokens, peak_pages
 from kvkeep.paged.prompt import Prompt, token_array
+from kvkeep.paged.reuse import Loading
 from kvkeep.paged.sequence import Sequence
 
 MARK_TOKENS = 512
@@ -294,12 +295,15 @@ class Scheduler:
                 return request._sequence.resume()
             except PagesLostError:
                 self._recompute(request)
-        request._sequence = self._cache.open(request._known, priority=request.priority)
+        request._sequence = self._cache._open(request._known, request.priority, self._loading(request))
         if not request.stores:
             request._sequence.stop_committing()
         if "opened" not in request._events:
             request._events.add("opened")
             request.cached_tokens, request.miss = request._sequence.history, request._known.keys.miss
+
+    def _loading(self, request: Request) -> Loading:
+        return "whole"
 
     def _would_repeat(self, request: Request, work: Work) -> bool:
         """Whether this step computes a page of the request's own prompt, which it can reuse by waiting a step."""

@@ -19,6 +19,7 @@ from kvkeep.core.keys import Key, Keys
 from kvkeep.core.lease import Lease
 from kvkeep.core.placement import Placement, Span, place
 from kvkeep.core.retention import Full
+from kvkeep.core.stages import stage_count
 from kvkeep.eviction.policy import Policy
 from kvkeep.eviction.use import Use
 from kvkeep.store.jobs import (
@@ -32,6 +33,7 @@ from kvkeep.store.jobs import (
     Loaded,
     LoadJob,
     LookupJob,
+    Progressed,
     RamRead,
     Released,
     Result,
@@ -71,6 +73,8 @@ class _Loading:
     entries: list[Entry]
     keys: Keys
     tokens: int
+    progress: Counter[int] = field(default_factory=Counter)
+    """By stage, the ranks that have it."""
 
 
 @dataclass
@@ -145,7 +149,14 @@ class Decider:
         return ticket
 
     def load(
-        self, keys: Keys, spans: Sequence[Span], lease: Lease, seconds: float | None = None, tokens: int | None = None
+        self,
+        keys: Keys,
+        spans: Sequence[Span],
+        lease: Lease,
+        seconds: float | None = None,
+        tokens: int | None = None,
+        *,
+        layered: bool = False,
     ) -> Load:
         """Fill the device pages of `spans`, from RAM where it has them. That spares computing `tokens`."""
         cells = self._cells(keys, spans)
@@ -167,11 +178,12 @@ class Decider:
         seconds = allowance(self._timeout if seconds is None else seconds, size)
         ticket = Load(next(self._ids), seconds, present=absent(keys.layout, len(keys)))
         ticket.ram_share = 1 - _size(keys, [read.span for read in from_tiers]) / max(size, 1)
+        if layered and from_ram and not from_tiers:  # A record that is yet to be read may yet be damaged.
+            ticket.stages = stage_count(keys.layout, keys.layout.chunk_tokens(self._chunk_tokens))
         self._loads[ticket.id] = _Loading(ticket, lease, entries, keys, tokens or _tokens(keys, spans))
         used = tuple(cell[0] for cell in cells) if self._lower_tiers else ()
-        self.outbox.append(
-            LoadJob(ticket.id, seconds, tuple(from_ram), tuple(from_tiers), used, use if self._lower_tiers else None)
-        )
+        told = use if self._lower_tiers else None
+        self.outbox.append(LoadJob(ticket.id, seconds, tuple(from_ram), tuple(from_tiers), used, told, ticket.stages))
         return ticket
 
     def save(self, keys: Keys, spans: Sequence[Span], lease: Lease, *, prefix: bool = True) -> Save:
@@ -255,6 +267,12 @@ class Decider:
 
     def receive(self, result: Result) -> None:
         """Take one rank's result. Nothing is published or released until every rank has sent the same kind."""
+        if isinstance(result, Progressed):
+            state = self._loads[result.job]
+            state.progress[result.stage] += 1
+            while state.progress[state.ticket.arrived] == self._ranks:
+                state.ticket.arrived += 1
+            return
         results = self._answers[result.job, type(result)]
         results.append(result)
         if isinstance(result, Found | Loaded | Ended):

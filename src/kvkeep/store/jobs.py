@@ -3,7 +3,7 @@
 Every rank gets every job, and answers each with all of its results, whatever happens:
 
     LookupJob   Found
-    LoadJob     Loaded
+    LoadJob     Progressed for some of its stages, then Loaded
     SaveJob     Filled and Released, then Ended
 """
 
@@ -76,6 +76,7 @@ class LoadJob:
     used: tuple[Chunk, ...]
     """What the request relies on, the most valuable first."""
     use: Use | None = None
+    stages: int = 1
 
 
 @dataclass(frozen=True)
@@ -97,6 +98,14 @@ class Found:
     pages: Counter[str]
     """How many of them each tier is the nearest to have."""
     tally: Tally
+
+
+@dataclass(frozen=True)
+class Progressed:
+    """One more stage of a layered load is on this rank's device."""
+
+    job: JobId
+    stage: int
 
 
 @dataclass(frozen=True)
@@ -133,4 +142,4 @@ class Ended:
 
 
 Job = LookupJob | LoadJob | SaveJob
-Result = Found | Loaded | Filled | Released | Ended
+Result = Found | Progressed | Loaded | Filled | Released | Ended

@@ -2,10 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import product
+from typing import cast
 
 from kvkeep.core.placement import place
-from kvkeep.devices.base import Fence, Move
-from kvkeep.store.jobs import Loaded, LoadJob, RamRead, Result, TierRead
+from kvkeep.core.stages import stage_segments
+from kvkeep.devices.base import Fence, LayeredDevice, Move
+from kvkeep.store.jobs import Loaded, LoadJob, Progressed, RamRead, Result, TierRead
 from kvkeep.store.rank import Rank, WatchedTier
 from kvkeep.store.runs import CopyRun, batches
 from kvkeep.tiers.base import Pages, Ref
@@ -17,12 +20,20 @@ class LoadRun(CopyRun):
         super().__init__(rank, job.seconds, fence, report)
         self._job = job
         self._wanted = list(job.from_tiers)
+        self._unfinished: list[int] = []
+        """The batches of each stage that have not ended."""
         self._runs: list[tuple[int, range]] = []
 
     def start(self) -> None:
         self._try_tiers(self._pages, self._locate, lambda: not self._wanted)
-        for batch in batches(self._job.from_ram, self._chunk_size):
-            self._spawn(self._rank.loaders, self._pages, partial(self._from_ram, batch))
+        if (stages := self._job.stages) == 1:
+            for batch in batches(self._job.from_ram, self._chunk_size):
+                self._spawn(self._rank.loaders, self._pages, partial(self._from_ram, batch))
+        else:
+            shares = list(batches(self._job.from_ram, lambda read: self._chunk_size(read) // stages))
+            self._unfinished = [len(shares)] * stages
+            for stage, batch in product(range(stages), shares):
+                self._spawn(self._rank.loaders, self._pages, partial(self._stage_from_ram, stage, batch))
         self._pages.finish()
 
     def stop(self, reason: str) -> None:
@@ -31,10 +42,26 @@ class LoadRun(CopyRun):
 
     def _from_ram(self, reads: Sequence[RamRead]) -> None:
         with self._device() as device:
-            chunks = [self._rank.ram.view(read.extent.offset, self._chunk_size(read), self._pinner) for read in reads]
-            device.to_device([Move(chunk, read.placement) for chunk, read in zip(chunks, reads, strict=True)])
+            device.to_device(self._moves(reads))
             for read in reads:
                 self._arrived("ram", read.placement.group, read.run)
+
+    def _stage_from_ram(self, stage: int, reads: Sequence[RamRead]) -> None:
+        """No page is whole before the last stage, so either all of them arrive or none."""
+        segments = [stage_segments(group, stage, self._job.stages) for group in self._layout.groups]
+        with self._device() as device:
+            cast("LayeredDevice", device).to_segments(self._moves(reads), segments)
+            with self._lock:
+                self._unfinished[stage] -= 1
+                is_stage_over, is_over = not self._unfinished[stage], not any(self._unfinished)
+            for read in self._job.from_ram if is_over else ():
+                self._arrived("ram", read.placement.group, read.run)
+            if is_stage_over:
+                self._report(Progressed(self._job.id, stage))
+
+    def _moves(self, reads: Sequence[RamRead]) -> list[Move]:
+        view = self._rank.ram.view
+        return [Move(view(read.extent.offset, self._chunk_size(read), self._pinner), read.placement) for read in reads]
 
     def _chunk_size(self, read: RamRead) -> int:
         return self._size(read.placement.group, read.extent.pages)

@@ -13,8 +13,10 @@ import numpy as np
 from kvkeep.core.deadlines import allowance
 from kvkeep.core.hits import Present
 from kvkeep.core.keys import Keys
+from kvkeep.core.layout import Group
 from kvkeep.core.lease import Lease
 from kvkeep.core.placement import Span
+from kvkeep.core.stages import stage_of
 from kvkeep.devices.base import Fence
 from kvkeep.eviction import POLICIES
 from kvkeep.host.interrupts import uninterrupted
@@ -84,15 +86,23 @@ class Store:
         return ticket.tokens
 
     def load(
-        self, keys: Keys, spans: Sequence[Span], *, fence: Fence, lease: Lease, timeout: float | None = None
+        self,
+        keys: Keys,
+        spans: Sequence[Span],
+        *,
+        fence: Fence,
+        lease: Lease,
+        timeout: float | None = None,
+        layered: bool = False,
     ) -> Load:
         """Start filling the device pages of `spans`. `timeout` replaces the setting, to pass on what a lookup left.
 
         `lease` is released, on any thread, when no copy can touch the pages any more. If this refuses its
-        arguments, it is not.
+        arguments, it is not. With `layered`, a hit from RAM arrives in the order of its layers: see `wait_for_layer`.
         """
         self._check(keys, spans, fence, lease)
-        return self._submit(lambda: self._decider.load(keys, spans, lease, timeout), fence)
+        layered = layered and hasattr(fence.device, "to_segments")
+        return self._submit(lambda: self._decider.load(keys, spans, lease, timeout, layered=layered), fence)
 
     def save(self, keys: Keys, spans: Sequence[Span], *, fence: Fence, lease: Lease) -> Save:
         """Start keeping the device pages of `spans`, on the same terms. It never blocks, and skips what is kept."""
@@ -120,6 +130,14 @@ class Store:
         with self._changed:
             limit = ticket.seconds + self.settings.timeout if seconds is None else seconds
             return self._changed.wait_for(lambda: ticket.done, limit)
+
+    def wait_for_layer(self, load: Load, group: Group, segment: int) -> bool:
+        """Wait for a group's segments up to this one. After False, none of the load's pages may be used."""
+        stage = stage_of(group, segment, load.stages)
+        if load.arrived <= stage:
+            with self._changed:
+                self._changed.wait_for(lambda: load.arrived > stage or load.done, load.seconds + self.settings.timeout)
+        return load.complete if load.done else load.arrived > stage
 
     def cancel(self, ticket: Ticket) -> None:
         """Start no more of a job's copies. Its lease lasts until those in flight have ended."""

@@ -40,6 +40,10 @@ class Load(Ticket):
     """Where they came from."""
     ram_share: float = 0.0
     """The fraction of its bytes that is to come from RAM. It is known from the start."""
+    stages: int = 1
+    """More than one if it is layered."""
+    arrived: int = 0
+    """How many of its first stages are on the device, while it is not `done`."""
 
 
 @dataclass(eq=False)

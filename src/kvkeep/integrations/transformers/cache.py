@@ -34,6 +34,8 @@ class KeptCache:
         self.stock = copy.deepcopy(blank)
         self.length = 0
         self.on_reorder: Callable[[torch.Tensor], None] | None = None
+        self.before_layer: Callable[[int, int], None] | None = None
+        """Told the group and the last segment of each layer that is about to be read."""
         self._rows = rows
         self.tapes = [
             Tape(
@@ -46,7 +48,9 @@ class KeptCache:
             )
             for layers, group in zip(anatomy.attention_groups, anatomy.layout.groups, strict=False)
         ]
-        self._homes = {layer.layer: (tape, at) for tape in self.tapes for at, layer in enumerate(tape.layers)}
+        self._homes = {
+            layer.layer: (group, at) for group, tape in enumerate(self.tapes) for at, layer in enumerate(tape.layers)
+        }
         if resume_at:
             self._create_states()
         self.stock.update = self._update
@@ -58,7 +62,7 @@ class KeptCache:
 
     def let_go(self) -> None:
         """Leave `stock` an ordinary cache. What the tapes hold can still be saved."""
-        self.on_reorder = None
+        self.on_reorder = self.before_layer = None
         for name in ("update", "reorder_cache"):
             vars(self.stock).pop(name, None)
 
@@ -131,8 +135,10 @@ class KeptCache:
         self, key_states: torch.Tensor, value_states: torch.Tensor, layer_idx: int, *args: Any, **kwargs: Any
     ) -> Any:
         if layer_idx in self._homes:
-            tape, at = self._homes[layer_idx]
-            if attended := tape.append(at, key_states, value_states):
+            group, at = self._homes[layer_idx]
+            if self.before_layer is not None:
+                self.before_layer(group, 2 * at + 1)
+            if attended := self.tapes[group].append(at, key_states, value_states):
                 return attended
         self.let_go()
         return self.stock.update(key_states, value_states, layer_idx, *args, **kwargs)

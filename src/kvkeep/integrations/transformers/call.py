@@ -93,7 +93,9 @@ class Call:
 
         stop = min(batch.columns + SPARE_TOKENS, limit)
         new_cache = partial(KeptCache, verdict.anatomy, arguments[batch.cache_name], memory=self._memory)
-        prefill = Prefill(model, verdict.anatomy, new_cache, self._saver, stop, config.prefill_chunk_size)
+        prefill = Prefill(
+            model, verdict.anatomy, new_cache, self._saver, stop, config.prefill_chunk_size, verdict.reads_in_turn
+        )
         prefill.look_up(prompts)
         report(Report(total(lambda p: len(p.keys)), total(lambda p: p.hit)))
         cache, outputs = prefill.run(batch, prompts)

@@ -4,6 +4,7 @@ import time
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,11 +12,12 @@ import torch
 from kvkeep.core.hits import hit_limit, longest_hit
 from kvkeep.core.keys import Keys
 from kvkeep.core.lease import Lease
-from kvkeep.errors import UnsupportedError
+from kvkeep.errors import PagesLostError, UnsupportedError
 from kvkeep.integrations.transformers.anatomy import PAGE_TOKENS, Anatomy
 from kvkeep.integrations.transformers.cache import KeptCache, Mark
 from kvkeep.integrations.transformers.prompts import Prompts
 from kvkeep.integrations.transformers.saver import Saver, unless_closed
+from kvkeep.store.tickets import Load
 
 MARK_TOKENS = 512
 """A recurrent state cannot be rolled back, so it is captured this often, for branches to start from."""
@@ -44,7 +46,8 @@ class Prompt:
 class Prefill:
     """`new_cache` takes the rows, `resume_at` and `stop` of a KeptCache.
 
-    `stop` is the column up to which the batch needs room at first, and `step` the caller's own chunk size.
+    `stop` is the column up to which the batch needs room at first, and `step` the caller's own chunk size. With
+    `layered`, the first layers run while a hit's later ones load.
     """
 
     def __init__(
@@ -55,6 +58,7 @@ class Prefill:
         saver: Saver,
         stop: int,
         step: int | None,
+        layered: bool,
     ) -> None:
         self._model = model
         self._anatomy = anatomy
@@ -64,6 +68,7 @@ class Prefill:
         self._store = saver.store
         self._stop = stop
         self._step = step
+        self._layered = layered
         self._timeout = self._store.settings.timeout
         self.tiers: set[str] = set()
 
@@ -90,8 +95,7 @@ class Prefill:
 
     def _run(self, batch: Prompts, prompts: Sequence[Prompt]) -> tuple[KeptCache, Any]:
         if batch.pads == [0]:
-            cache = self._resume(prompts[0], self._stop)
-            return cache, self._compute(batch, cache, prompts)
+            return self._resume_and_compute(batch, prompts[0], self._stop)
         if self._cheaper_together(batch, prompts):
             cache = self._new_cache(len(batch.pads), 0, self._stop)
             return cache, self._compute(batch, cache, prompts)
@@ -108,8 +112,7 @@ class Prefill:
     def _run_alone(self, batch: Prompts, prompt: Prompt, into: KeptCache) -> Any:
         """Each row resumes from its own hit, and neither padding nor a repeated row is computed."""
         alone = Prompt(prompt.keys, 0, [0], prompt.hit)
-        cache = self._resume(alone, len(prompt.keys))
-        outputs = self._compute(batch.row(prompt.rows[0]), cache, [alone])
+        cache, outputs = self._resume_and_compute(batch.row(prompt.rows[0]), alone, len(prompt.keys))
         cache.let_go()
         if alone.mark is not None:
             self._saver.save(cache, 0, 0, alone.keys, alone.mark)
@@ -126,12 +129,39 @@ class Prefill:
         apart = sum(cost(len(p.keys) - p.hit, 1 + sum(n > p.hit for n in self._marks(p))) for p in prompts)
         return together < apart
 
-    def _resume(self, prompt: Prompt, stop: int) -> KeptCache:
+    def _resume_and_compute(self, batch: Prompts, prompt: Prompt, stop: int) -> tuple[KeptCache, Any]:
+        """A layered load can fail after the model has started on it. All of that is then thrown away."""
+        cache, load = self._resume(prompt, stop)
+        try:
+            outputs = self._compute(batch, cache, [prompt])
+            if load is None or (self._store.wait(load) and load.complete):
+                cache.before_layer = None
+                self.tiers.update(load.tiers if load else ())
+                return cache, outputs
+        except PagesLostError:
+            pass
+        cache.let_go()
+        cache, prompt.reused = self._new_cache(1, 0, stop), 0
+        return cache, self._compute(batch, cache, [prompt])
+
+    def _resume(self, prompt: Prompt, stop: int) -> tuple[KeptCache, Load | None]:
+        """A cache that has the prompt's hit, and the load if that is still arriving."""
         if prompt.hit and self._store.is_open:
             cache = self._new_cache(1, prompt.hit, stop)
             device, spans = cache.targets(prompt.hit)
             with unless_closed(self._store):
-                load = self._store.load(prompt.keys, spans, fence=device.fence(), lease=Lease(), timeout=self._timeout)
+                load = self._store.load(
+                    prompt.keys,
+                    spans,
+                    fence=device.fence(),
+                    lease=Lease(),
+                    timeout=self._timeout,
+                    layered=self._layered,
+                )
+                if load.stages > 1:
+                    prompt.reused, cache.before_layer = prompt.hit, partial(self._wait_for_layer, load)
+                    cache.resume(prompt.hit)
+                    return cache, load
                 if self._store.wait(load):  # Otherwise a copy may still be writing, and this cache is abandoned.
                     prompt.reused = longest_hit(self._anatomy.layout, load.present, prompt.hit)
             if prompt.reused:
@@ -139,9 +169,13 @@ class Prefill:
                 self.tiers.update(load.tiers)
                 if self._anatomy.states and (load.tiers != ("ram",) or prompt.reused == self._marks(prompt)[-1]):
                     prompt.mark = cache.mark(0, prompt.reused)  # Saving it again promotes it to RAM.
-                return cache
+                return cache, None
             cache.let_go()
-        return self._new_cache(1, 0, stop)
+        return self._new_cache(1, 0, stop), None
+
+    def _wait_for_layer(self, load: Load, group: int, segment: int) -> None:
+        if not self._store.wait_for_layer(load, self._anatomy.layout.groups[group], segment):
+            raise PagesLostError("a load ended before all its layers had arrived")
 
     def _marks(self, prompt: Prompt) -> list[int]:
         """The lengths at which a prompt's recurrent states are captured. The last is where a repeat would resume."""

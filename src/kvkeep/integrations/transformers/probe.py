@@ -1,6 +1,7 @@
 """Try a model on a few tokens: known cache layers do not prove that it can resume from them."""
 
 import inspect
+from itertools import chain
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from kvkeep.integrations.transformers.anatomy import PAGE_TOKENS, Anatomy, Atten
 from kvkeep.integrations.transformers.cache import KeptCache
 from kvkeep.integrations.transformers.prompts import CACHE_NAMES, Prompts
 
-VERSION = 2
+VERSION = 3
 """Raise it when the probe gets stricter, so that remembered verdicts lapse."""
 
 _TAIL = 4
@@ -36,6 +37,8 @@ class Verdict(BaseModel):
     padding_refusal: str = ""
     window_limit: int | None = None
     """A window that the cache keeps to and attention may not. Past it, resuming would see less than a whole prefill."""
+    reads_in_turn: bool = False
+    """Whether no layer's KV is read before that layer has added to it, so that later layers may still be loading."""
 
 
 def probe(model: Any) -> Verdict:
@@ -93,16 +96,22 @@ class _Trial:
         # This run also overwrites any state that the model keeps outside its cache.
         if problem := self._check_causal():
             return Verdict(refusal=f"its attention is not causal: later tokens change {problem}")
-        resumed = KeptCache(self._anatomy, self._blank(), 1, PAGE_TOKENS, _TOKENS)
-        resumed.take_row([0], head, 0)
-        resumed.resume(PAGE_TOKENS)
-        if problem := self._check_ending(prompts, resumed):
+        in_turn = not self._anatomy.states and not self._check_ending(prompts, _poisoned(self._resumed(head)))
+        if not in_turn and (problem := self._check_ending(prompts, self._resumed(head))):
             return Verdict(refusal=f"a resumed prefill differs from a whole one in {problem}")
         if problem := self._check_single_step(prompts):
             return Verdict(refusal=f"a step of one token differs from a prefill in {problem}")
         windows = sorted({layer.window for layer in self._anatomy.attention if layer.window})
         limit = next((window for window in windows if not self._keeps_to(window)), None)
-        return Verdict(anatomy=self._anatomy, padding_refusal=self._check_padding(), window_limit=limit)
+        return Verdict(
+            anatomy=self._anatomy, padding_refusal=self._check_padding(), window_limit=limit, reads_in_turn=in_turn
+        )
+
+    def _resumed(self, head: KeptCache) -> KeptCache:
+        cache = KeptCache(self._anatomy, self._blank(), 1, PAGE_TOKENS, _TOKENS)
+        cache.take_row([0], head, 0)
+        cache.resume(PAGE_TOKENS)
+        return cache
 
     def _check_causal(self) -> str:
         """Two texts share their first token. The shapes are the same, so even the rounding should hardly differ."""
@@ -215,6 +224,21 @@ class _Trial:
         }
         arguments = {name: value for name, value in offered.items() if name in self._accepted}
         return Prompts(ids.to(self._model.device), pads, {**arguments, "use_cache": True}, cache_name)
+
+
+def _poisoned(cache: KeptCache) -> KeptCache:
+    """Each layer holds NaN until its turn comes."""
+    held = [[cache.stock.layers[layer.layer] for layer in tape.layers] for tape in cache.tapes]
+    right = [[[(view, view.clone()) for view in (layer.keys, layer.values)] for layer in layers] for layers in held]
+
+    def restore(group: int, segment: int) -> None:
+        for view, contents in right[group][segment // 2]:
+            view.copy_(contents)
+
+    for view, _ in chain(*chain(*right)):
+        view.fill_(torch.nan)
+    cache.before_layer = restore
+    return cache
 
 
 def _difference(expected: _Readings, actual: _Readings, tolerance: float) -> str:

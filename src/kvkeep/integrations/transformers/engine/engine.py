@@ -8,7 +8,7 @@ import torch
 
 from kvkeep.core.hints import HintsLike
 from kvkeep.core.keys import Tokens
-from kvkeep.errors import RequestTooLargeError, SettingsError, UnsupportedError
+from kvkeep.errors import PagesLostError, RequestTooLargeError, SettingsError, UnsupportedError
 from kvkeep.host.interrupts import uninterrupted
 from kvkeep.integrations.transformers.engine import budget
 from kvkeep.integrations.transformers.engine.planes import Workspace, page_layout
@@ -18,8 +18,9 @@ from kvkeep.integrations.transformers.examiner import Examiner, generating_part
 from kvkeep.integrations.transformers.identity import context_length
 from kvkeep.paged.cache import DEFAULT_PRIORITY, PagedCache, Saving, read_device_size
 from kvkeep.paged.geometry import Geometry
+from kvkeep.paged.layered import LayeredScheduler
 from kvkeep.paged.prompt import token_array
-from kvkeep.paged.scheduler import Request, Schedule, Scheduler, Work, check_count
+from kvkeep.paged.scheduler import Request, Schedule, Work, check_count
 from kvkeep.store.stats import Stats, counter, gauge
 from kvkeep.store.store import Store
 
@@ -106,7 +107,7 @@ class Engine:
                 model=str(self._model.name_or_path or type(self._model).__name__),
                 store=self._store,
             )
-            self._scheduler = Scheduler(
+            self._scheduler = LayeredScheduler(
                 self._cache,
                 max_batch_size=batch,
                 max_step_tokens=step,
@@ -205,11 +206,16 @@ class Engine:
                 unfinished = {work.request: self._jobs[work.request].completion for work in step}
             with torch.inference_mode():
                 for rows in self._runner.passes(step):
-                    logits = self._runner.run(rows)
+                    logits = self._runner.run(rows, self._scheduler.wait_for_layer)
+                    self._scheduler.wait_for_all()
                     with uninterrupted():
                         changed += self._complete(rows, logits)
                         for work in rows:
                             del unfinished[work.request]
+        except PagesLostError:
+            with uninterrupted():
+                self._scheduler.recover()
+                unfinished = {}
         finally:
             for completion in unfinished.values():
                 self._finish(completion, "cancelled")

@@ -76,7 +76,10 @@ class _Room(NamedTuple):
 class Plane:
     """The keys, or the values, of one layer."""
 
-    def __init__(self, kind: TensorKind, data: torch.Tensor, scales: torch.Tensor | None, room: _Room) -> None:
+    def __init__(
+        self, kind: TensorKind, data: torch.Tensor, scales: torch.Tensor | None, room: _Room, last_segment: int
+    ) -> None:
+        self.last_segment = last_segment
         self._dtype = kind.dtype
         self._data = _Segment(data)
         self._scales = None if scales is None else _Segment(scales)
@@ -128,9 +131,9 @@ def _planes(cache: PagedCache, group: int, kinds: list[TensorKind], rooms: list[
         shape = (PAGE_TOKENS, *kind.shape)
         if fp8:
             scales = cache.tensor(group, 2 * at + 1, _SCALE, (*shape[:-1], 1))
-            yield Plane(kind, cache.tensor(group, 2 * at, torch.uint8, shape), scales, rooms[at % 2])
+            yield Plane(kind, cache.tensor(group, 2 * at, torch.uint8, shape), scales, rooms[at % 2], 2 * at + 1)
         else:
-            yield Plane(kind, cache.tensor(group, at, kind.dtype, shape), None, rooms[at % 2])
+            yield Plane(kind, cache.tensor(group, at, kind.dtype, shape), None, rooms[at % 2], at)
 
 
 def _kinds(layers: Sequence[Attention]) -> list[TensorKind]:

@@ -7,7 +7,7 @@ Rows are aligned on the right, as `generate` pads them, so the model builds its 
 """
 
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import groupby
 from typing import Any
@@ -64,7 +64,7 @@ class Runner:
                 rows.append(work)
             yield rows
 
-    def run(self, rows: Sequence[Work]) -> torch.Tensor:
+    def run(self, rows: Sequence[Work], wait_for_layer: Callable[[int, int], None]) -> torch.Tensor:
         """Fill the rows' pages, and return the logits of each row's last token. The longest row comes first."""
         past, columns, device = rows[0].start, rows[0].stop, self._model.device
         pads = [past - work.start for work in rows]
@@ -83,7 +83,7 @@ class Runner:
         stock = self._stock_cache(len(rows), past)
         slots = [self._slots(rows, group, positions) for group in range(len(self._windows))]
         pending = set(self._workspace.planes)
-        stock.update = partial(self._update, stock, slots, pending, columns)
+        stock.update = partial(self._update, stock, slots, pending, columns, wait_for_layer)
         try:
             live = [int(work.sequence.table(len(self._windows))[0]) for work in rows if self._states]
             for state, pages in self._states if past else ():
@@ -137,6 +137,7 @@ class Runner:
         slots: list[tuple[Slots, Slots]],
         pending: set[int],
         columns: int,
+        wait_for_layer: Callable[[int, int], None],
         key_states: torch.Tensor,
         value_states: torch.Tensor,
         layer_idx: int,
@@ -147,6 +148,7 @@ class Runner:
             raise UnsupportedError(f"layer {layer_idx} of the model wrote to its cache in a way that was not expected")
         pending.remove(layer_idx)
         group, keys, values = self._workspace.planes[layer_idx]
+        wait_for_layer(group, values.last_segment)
         attended = keys.update(key_states, *slots[group]), values.update(value_states, *slots[group])
         if self._is_eager:  # Its products would copy them anyway, and some models take views that need this.
             attended = attended[0].contiguous(), attended[1].contiguous()

@@ -1,0 +1,28 @@
+"""A layered load brings a few layers of all its chunks at a time, so that the model can start on the first."""
+
+from kvkeep.core.layout import Group, Layout
+from kvkeep.core.retention import State
+
+_MAX_STAGES = 8
+"""With this many, all but an eighth of the shorter of loading and computing is hidden. More only cost more calls."""
+STRIPE_BYTES = 512 << 10
+"""Each stage copies at least this much of a chunk. Less would cross to a GPU sooner than its copy can be issued."""
+
+
+def stage_count(layout: Layout, chunk_tokens: int) -> int:
+    """A model with recurrent states gets one stage, since nothing tells when such a layer is about to run."""
+    if any(isinstance(group.retention, State) for group in layout.groups):
+        return 1
+    largest = max(layout.groups, key=lambda group: group.cell_pages(chunk_tokens) * group.page_bytes)
+    stripes = largest.cell_pages(chunk_tokens) * largest.page_bytes // STRIPE_BYTES
+    return max(min(stripes, len(largest.segments), _MAX_STAGES), 1)
+
+
+def stage_segments(group: Group, stage: int, stages: int) -> range:
+    """Each group's layers are spread evenly over the stages, as they are over the model."""
+    count = len(group.segments)
+    return range(-(-count * stage // stages), -(-count * (stage + 1) // stages))
+
+
+def stage_of(group: Group, segment: int, stages: int) -> int:
+    return segment * stages // len(group.segments)
