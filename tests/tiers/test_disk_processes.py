@@ -58,7 +58,7 @@ def test_store_kill_restart_five_times(disk):
     assert set(os.listdir("/dev/shm")) <= shared_memory
 
 
-@pytest.mark.parametrize("moment", ["Index.claim", "tier.write_all", "Index.within", "Index.remove"])
+@pytest.mark.parametrize("moment", ["Index.claim", "tier.write_all", "Index.within", "Index.remove", "tier.take_over"])
 def test_a_kill_at_each_step_of_a_write_leaves_nothing_behind(disk, moment):
     run_python(WRITER, disk, 0, 10)
     killer = f"""

@@ -2,12 +2,12 @@
 
 A write takes three steps, and a process may be killed between any two instructions of them:
 
-1. In a transaction: evict, create and lock the partial file, and claim its size.
+1. In a transaction: evict, create and lock the partial file or take a victim's over, and claim its size.
 2. Write the partial file.
 3. In a transaction: rename it, and turn the claim into a record.
 
-A claim whose partial file is not locked belongs to a dead process; the next writer undoes it. Files are deleted
-before their rows, so a kill can leave a row with no file, which is a miss, but never a file that is not counted.
+A claim or a partial file with no lock belongs to a dead process; the next writer undoes it. Files go before their
+rows' deletion is committed, so a kill can leave a row with no file, which is a miss, but never an uncounted file.
 """
 
 import contextlib
@@ -30,6 +30,7 @@ from kvkeep.tiers.disk.direct import read_into, write_all
 from kvkeep.tiers.disk.folder import Folder, opened, remove
 from kvkeep.tiers.disk.index import INDEX_BYTES_A_PAGE, Index, Standing
 from kvkeep.tiers.disk.recovery import reap, reconcile
+from kvkeep.tiers.disk.recycling import take_over
 from kvkeep.tiers.disk.victims import Victims
 from kvkeep.tiers.record import Header, MissingRecordError, NewerFormatError, RecordError, decode, encode
 
@@ -39,16 +40,21 @@ log = logging.getLogger("kvkeep")
 class DiskTier:
     name = "disk"
     is_shared = False
-    threads = 16, 3
-    """They mostly wait, so their number follows the queue that a disk needs, not the cores."""
 
     def __init__(self, folder: Folder, cap: int, policy: Callable[[int], Policy], timeout: float) -> None:
+        self.threads = 16, min(max(cap >> 25, 1), 8)
+        """They mostly wait, so their number follows the queue that a disk needs, not the cores.
+
+        A small folder gets fewer writers, since a tail that overtakes its prefix there may take the last room.
+        """
         self._folder = folder
         self._cap = cap
         self._victims = Victims(policy, cap)
         self._timeout = timeout
         self._database = Database(folder, cap, timeout)
         self._recovering = threading.Lock()
+        self._writing: set[bytes] = set()
+        """This tier's own claims, whose locks need no testing."""
 
     def recover(self) -> None:
         """Match the index to the files and the files to the cap, unless that has been done since it was opened."""
@@ -92,7 +98,7 @@ class DiskTier:
         size = len(head) + len(payload)
         with contextlib.ExitStack() as cleanup:
             with self._database.writing() as index:
-                reap(self._folder, index, index.claims())
+                reap(self._folder, index, (index.claims() | self._folder.partial_names()) - self._writing)
                 owed = self._victims.begin(header.name)
                 if header.name in index.claims():
                     return Written(True, 0)
@@ -101,10 +107,15 @@ class DiskTier:
                         index.add(header, size, score)  # Its pointers were damaged.
                     return Written(True, 0)
                 claim = Ref(header.name, size + len(header.keys) * INDEX_BYTES_A_PAGE)
-                kept, evicted = self._make_room(index, claim, owed)
-                if not kept:
-                    return Written(False, evicted)
-                fd = self._start(header.name, cleanup)
+                excess = self._excess(index) + claim.size + owed
+                victims = self._unlist(index, header.name, excess)
+                fits = sum(victim.size for victim in victims) >= excess
+                spare = next((victim for victim in victims if fits and victim.size == size), None)
+                for victim in set(victims) - {spare}:
+                    remove(self._folder.record(victim.name))
+                if not fits:
+                    return Written(False, len(victims))
+                fd = self._start(header.name, spare, cleanup)
                 index.claim(claim)
             write_all(fd, [head, payload])
             with self._database.writing() as index:
@@ -113,7 +124,7 @@ class DiskTier:
                     self._delete(index, superseded)
                 index.unclaim(header.name)
                 index.add(header, size, score)
-        return Written(True, evicted)
+        return Written(True, len(victims))
 
     def recall(self, name: str) -> str | None:
         with self._database.reading() as index:
@@ -128,19 +139,20 @@ class DiskTier:
     def close(self) -> None:
         self._database.close()
 
-    def _make_room(self, index: Index, claim: Ref, owed: int) -> Written:
-        excess, evicted = self._excess(index) + claim.size + owed, 0
+    def _unlist(self, index: Index, newcomer: bytes, excess: int) -> list[Ref]:
+        """Drop the rows of records that make up `excess`, as far as they are worth less. Their files are left."""
+        victims = []
         can_fit = excess <= index.used()
-        while excess > 0:
-            if not can_fit or (victim := self._victims.choose(index, claim.name)) is None:
-                return Written(False, evicted)
-            self._delete(index, victim.name)
-            excess, evicted = excess - victim.size, evicted + 1
-        return Written(True, evicted)
+        while can_fit and excess > 0 and (victim := self._victims.choose(index, newcomer)) is not None:
+            index.remove(victim.name)
+            victims.append(victim)
+            excess -= victim.size
+        return victims
 
-    def _start(self, name: bytes, cleanup: contextlib.ExitStack) -> int:
+    def _start(self, name: bytes, spare: Ref | None, cleanup: contextlib.ExitStack) -> int:
+        taken = take_over(self._folder.record(spare.name), self._folder.partial(name), spare.size) if spare else None
         try:
-            fd = self._folder.start_partial(name)
+            fd = self._folder.start_partial(name) if taken is None else taken
         except FileNotFoundError:
             self._database.in_step = False  # Someone has removed a folder.
             raise
@@ -151,8 +163,10 @@ class DiskTier:
                     remove(self._folder.partial(name))  # The next writer drops the claim.
                     self._database.in_step &= not issubclass(failure, FileNotFoundError)
             finally:
+                self._writing.discard(name)
                 os.close(fd)
 
+        self._writing.add(name)
         cleanup.push(finish)
         return fd
 
