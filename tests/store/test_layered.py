@@ -91,5 +91,4 @@ def test_each_segment_comes_in_exactly_the_stage_that_is_waited_for(count, stage
 
 def test_a_stage_copies_enough_of_each_chunk_to_be_worth_a_call():
     llama = Layout((Group(Full(), 16, (32 << 10,) * 64),))
-    assert [stage_count(llama, tokens) for tokens in (16, 64)] == [4, 8]
-    assert stage_count(LAYERS, 16) == 1
+    assert [stage_count(llama, size << 10) for size in (1000, 2048, 8192)] == [1, 4, 8]

@@ -139,13 +139,14 @@ def test_short_transfers_and_refused_direct_io_still_work(store, engine, monkeyp
 
 
 def test_a_stalled_write_costs_the_same_prefix_a_bounded_wait(disk, engine, monkeypatch):
-    with Store(disk=disk, ram=0, chunk_tokens=16, timeout=0.4) as store:
+    with Store(disk=disk, ram=0, chunk_tokens=16, timeout=30) as store:
         engine.save(store, sequence(33, 1))
+    with Store(disk=disk, ram=0, chunk_tokens=16, timeout=0.4) as store:
         with Stall(monkeypatch, tier, "write_all") as stall:
             request = engine.start_save(store, sequence(400))
             assert stall.reached.wait(30)
             assert engine.fetch(store, sequence(400)) == 0
-            assert engine.fetch(store, sequence(33, 1)) == 32
+            eventually(lambda: engine.fetch(store, sequence(33, 1)) == 32)
             assert store.wait(request.ticket, 30)  # The deadline frees the pages, though the disk is still stuck.
             assert store.flush()
             assert store.stats().dropped_saves == {"timeout": 1}

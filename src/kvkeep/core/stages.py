@@ -9,13 +9,11 @@ STRIPE_BYTES = 512 << 10
 """Each stage copies at least this much of a chunk. Less would cross to a GPU sooner than its copy can be issued."""
 
 
-def stage_count(layout: Layout, chunk_tokens: int) -> int:
+def stage_count(layout: Layout, chunk_bytes: int) -> int:
     """A model with recurrent states gets one stage, since nothing tells when such a layer is about to run."""
     if any(isinstance(group.retention, State) for group in layout.groups):
         return 1
-    largest = max(layout.groups, key=lambda group: group.cell_pages(chunk_tokens) * group.page_bytes)
-    stripes = largest.cell_pages(chunk_tokens) * largest.page_bytes // STRIPE_BYTES
-    return max(min(stripes, len(largest.segments), _MAX_STAGES), 1)
+    return max(min(chunk_bytes // STRIPE_BYTES, max(len(group.segments) for group in layout.groups), _MAX_STAGES), 1)
 
 
 def stage_segments(group: Group, stage: int, stages: int) -> range:

@@ -179,7 +179,7 @@ class Decider:
         ticket = Load(next(self._ids), seconds, present=absent(keys.layout, len(keys)))
         ticket.ram_share = 1 - _size(keys, [read.span for read in from_tiers]) / max(size, 1)
         if layered and from_ram and not from_tiers:  # A record that is yet to be read may yet be damaged.
-            ticket.stages = stage_count(keys.layout, keys.layout.chunk_tokens(self._chunk_tokens))
+            ticket.stages = stage_count(keys.layout, max(entry.size for entry in entries))
         self._loads[ticket.id] = _Loading(ticket, lease, entries, keys, tokens or _tokens(keys, spans))
         used = tuple(cell[0] for cell in cells) if self._lower_tiers else ()
         told = use if self._lower_tiers else None
