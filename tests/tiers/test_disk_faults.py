@@ -142,7 +142,8 @@ def test_a_stalled_write_costs_the_same_prefix_a_bounded_wait(disk, engine, monk
     with Store(disk=disk, ram=0, chunk_tokens=16, timeout=30) as store:
         engine.save(store, sequence(33, 1))
     with Store(disk=disk, ram=0, chunk_tokens=16, timeout=0.4) as store:
-        with Stall(monkeypatch, tier, "write_all") as stall:
+        stall = Stall(monkeypatch, tier, "write_all")
+        with stall:
             request = engine.start_save(store, sequence(400))
             assert stall.reached.wait(30)
             assert engine.fetch(store, sequence(400)) == 0
