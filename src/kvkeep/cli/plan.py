@@ -41,19 +41,20 @@ def answer(question: Question, as_json: bool) -> None:
     amounts = _sizes(question.sizes) if in_bytes else _blocks(question.blocks)
     try:
         with Trace(question.trace, question.block_tokens) as trace:
-            block_bytes = None
+            block_bytes, labels = None, {}
             if question.model is not None:
                 block_bytes = token_bytes(question.model, question.dtype) * trace.block_tokens
                 if in_bytes and min(amounts) < block_bytes:
                     raise MistakeError(f"--sizes: one block of this model takes {format_size(block_bytes)}")
-                amounts = [amount // block_bytes for amount in amounts] if in_bytes else amounts
-            outcomes = replay(_with_progress(trace), amounts, policies)
+                sizes = amounts if in_bytes else [amount * block_bytes for amount in amounts]
+                labels = {size // block_bytes: format_size(size) for size in sizes}
+            outcomes = replay(_with_progress(trace), labels or amounts, policies)
     except (TraceError, UnsupportedError) as error:
         raise MistakeError(str(error)) from None
-    write((_json if as_json else _table)(trace, outcomes, block_bytes) + "\n")
+    write((_json(trace, outcomes, block_bytes) if as_json else _table(trace, outcomes, block_bytes, labels)) + "\n")
     if question.plot is not None:
         try:
-            plot.draw(outcomes, question.plot, question.trace.name, trace.block_tokens, block_bytes)
+            plot.draw(outcomes, question.plot, question.trace.name, trace.block_tokens, labels)
         except OSError as error:
             raise MistakeError(f"--plot: cannot write {question.plot}: {error.strerror}") from None
 
@@ -134,10 +135,10 @@ def _json(trace: Trace, outcomes: Sequence[Outcome], block_bytes: int | None) ->
     return json.dumps({**totals, "block_tokens": trace.block_tokens, "block_bytes": block_bytes, "results": results})
 
 
-def _table(trace: Trace, outcomes: Sequence[Outcome], block_bytes: int | None) -> str:
+def _table(trace: Trace, outcomes: Sequence[Outcome], block_bytes: int | None, labels: dict[int, str]) -> str:
     rows = [["Size" if block_bytes else "", "Blocks", "Policy", "Hit rate", "Prefill tokens saved"]]
     for outcome in sorted(outcomes, key=lambda outcome: outcome.blocks):
-        size = format_size(block_bytes * outcome.blocks) if block_bytes else ""
+        size = labels.get(outcome.blocks, "")
         saved = outcome.hits * trace.block_tokens
         rows.append([size, f"{outcome.blocks:,}", outcome.policy, f"{outcome.hit_rate:.2%}", f"{saved:,}"])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

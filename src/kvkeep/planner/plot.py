@@ -1,11 +1,10 @@
 """Draw hit rate against size."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from kvkeep.errors import explaining_extras
-from kvkeep.host.sizes import format_size
 from kvkeep.planner.replay import NAMES, OPTIMAL, Outcome
 
 if TYPE_CHECKING:
@@ -21,9 +20,9 @@ def new_figure() -> "Figure":
 
 
 def draw(
-    outcomes: Sequence[Outcome], path: str | os.PathLike[str], title: str, block_tokens: int, block_bytes: int | None
+    outcomes: Sequence[Outcome], path: str | os.PathLike[str], title: str, block_tokens: int, labels: Mapping[int, str]
 ) -> None:
-    """The file's suffix chooses the format. Sizes are in bytes if those of a block are known."""
+    """The file's suffix chooses the format. `labels` names each count of blocks in bytes, or is empty."""
     figure = new_figure()
     axes = figure.subplots()
     for colour, policy in reversed(list(enumerate(NAMES))):
@@ -33,9 +32,9 @@ def draw(
     sizes = sorted({each.blocks for each in outcomes})
     ticks = sizes[:: -(-len(sizes) // _MAX_TICKS)]
     axes.set_xscale("log")
-    axes.set_xticks(ticks, [format_size(size * block_bytes) if block_bytes else f"{size:,}" for size in ticks])
+    axes.set_xticks(ticks, [labels[size] if labels else f"{size:,}" for size in ticks])
     axes.minorticks_off()
-    axes.set_xlabel("Cache size" if block_bytes else f"Cache size, in blocks of {block_tokens:,} tokens")
+    axes.set_xlabel("Cache size" if labels else f"Cache size, in blocks of {block_tokens:,} tokens")
     axes.set_ylabel("Hit rate, % of prompt blocks")
     axes.set_ylim(bottom=0)
     axes.set_title(title.encode(errors="replace").decode(), parse_math=False)
