@@ -3,6 +3,7 @@
 python benchmarks/eviction_hits.py [TRACE...]
 """
 
+import math
 import sys
 from pathlib import Path
 
@@ -19,7 +20,7 @@ def report(name, requests, sizes):
         rates.setdefault(outcome.policy, []).append(outcome.hit_rate)
     rival = list(map(max, rates["lru"], rates["arc"]))
     ahead = [100 * (ours - theirs) for ours, theirs in zip(rates["adaptive"], rival, strict=True)]
-    gain = sum(rates["adaptive"][:3]) / max(sum(rival[:3]), 1e-9)
+    gain = sum(rates["adaptive"][:3]) / sum(rival[:3]) if sum(rival[:3]) else math.inf
     print(f"{name}, at {', '.join(map(str, sizes))} blocks")
     for policy, row in rates.items():
         print(f"  {policy:9}", *(f"{rate:.4f}" for rate in row))
