@@ -61,6 +61,18 @@ class Header:
 
 def encode(header: Header, payload: Bytes) -> bytes:
     """The bytes that precede `payload`, which is the chunk padded to the alignment."""
+    head = _blank_head(header)
+    head[_CHECKSUM] = _checksum(bytes(head), [payload.data])
+    return bytes(head)
+
+
+def head_length(header: Header) -> int:
+    """How many bytes `encode` returns."""
+    return len(_blank_head(header))
+
+
+def _blank_head(header: Header) -> bytearray:
+    padding = _tensor(header.size, aligned(header.size))
     metadata = {
         "checksum": _BLANK.decode(),
         "format": str(FORMAT),
@@ -68,12 +80,10 @@ def encode(header: Header, payload: Bytes) -> bytes:
         "part": header.part,
         "keys": b"".join(header.keys).hex(),
     }
-    fields = {"__metadata__": metadata, "kv": _tensor(0, header.size), "padding": _tensor(header.size, len(payload))}
+    fields = {"__metadata__": metadata, "kv": _tensor(0, header.size), "padding": padding}
     text = json.dumps(fields, separators=(",", ":")).encode()
     text = text.ljust(aligned(_LENGTH_BYTES + len(text)) - _LENGTH_BYTES)
-    head = bytearray(len(text).to_bytes(_LENGTH_BYTES, "little") + text)
-    head[_CHECKSUM] = _checksum(bytes(head), [payload.data])
-    return bytes(head)
+    return bytearray(len(text).to_bytes(_LENGTH_BYTES, "little") + text)
 
 
 def decode(record: Bytes) -> tuple[Header, Bytes]:

@@ -32,7 +32,7 @@ from kvkeep.tiers.disk.index import INDEX_BYTES_A_PAGE, Index, Standing
 from kvkeep.tiers.disk.recovery import reap, reconcile
 from kvkeep.tiers.disk.recycling import take_over
 from kvkeep.tiers.disk.victims import Victims
-from kvkeep.tiers.record import Header, MissingRecordError, NewerFormatError, RecordError, decode, encode
+from kvkeep.tiers.record import Header, MissingRecordError, NewerFormatError, RecordError, decode, encode, head_length
 
 log = logging.getLogger("kvkeep")
 
@@ -40,13 +40,10 @@ log = logging.getLogger("kvkeep")
 class DiskTier:
     name = "disk"
     is_shared = False
+    threads = 16, 16
+    """They mostly wait, so their number follows the queue that a disk needs, not the cores."""
 
     def __init__(self, folder: Folder, cap: int, policy: Callable[[int], Policy], timeout: float) -> None:
-        self.threads = 16, min(max(cap >> 25, 1), 8)
-        """They mostly wait, so their number follows the queue that a disk needs, not the cores.
-
-        A small folder gets fewer writers, since a tail that overtakes its prefix there may take the last room.
-        """
         self._folder = folder
         self._cap = cap
         self._victims = Victims(policy, cap)
@@ -92,9 +89,7 @@ class DiskTier:
             return self._victims.note(index, chunks, [self._holders(index, chunk) for chunk in chunks], use)
 
     def write(self, header: Header, payload: Bytes, score: Standing) -> Written:
-        encoded = encode(header, payload)
-        head = allocate(len(encoded))
-        head[:] = np.frombuffer(encoded, np.uint8)
+        head = allocate(head_length(header))
         size = len(head) + len(payload)
         with contextlib.ExitStack() as cleanup:
             with self._database.writing() as index:
@@ -107,7 +102,9 @@ class DiskTier:
                         index.add(header, size, score)  # Its pointers were damaged.
                     return Written(True, 0)
                 claim = Ref(header.name, size + len(header.keys) * INDEX_BYTES_A_PAGE)
-                excess = self._excess(index) + claim.size + owed
+                excess = self._excess(index) + claim.size
+                if owed and not _has_lesser(index, score, excess + owed):
+                    excess += owed  # Otherwise those that it overtook can evict for themselves, and reuse the files.
                 victims = self._unlist(index, header.name, excess)
                 fits = sum(victim.size for victim in victims) >= excess
                 spare = next((victim for victim in victims if fits and victim.size == size), None)
@@ -117,6 +114,7 @@ class DiskTier:
                     return Written(False, len(victims))
                 fd = self._start(header.name, spare, cleanup)
                 index.claim(claim)
+            head[:] = np.frombuffer(encode(header, payload), np.uint8)  # Hashing first would shuffle the claims.
             write_all(fd, [head, payload])
             with self._database.writing() as index:
                 os.rename(self._folder.partial(header.name), self._folder.record(header.name))
@@ -223,6 +221,11 @@ class DiskTier:
         remove(self._folder.record(name))
         index.remove(name)
         self._victims.forget(name)
+
+
+def _has_lesser(index: Index, than: Standing, size: int) -> bool:
+    """Whether records of a lower standing make up `size` bytes."""
+    return sum(ref.size for ref, standing in index.lowest(size) if standing[:2] < than[:2]) >= size
 
 
 def _cover(index: Index, part: str, keys: Sequence[Key]) -> list[Piece[Ref]]:

@@ -22,7 +22,7 @@ from kvkeep.tiers.disk.index import INDEX_BYTES_A_PAGE, Index, Standing
 from kvkeep.tiers.record import Header
 
 _OVER_SCORE = -1 << 62
-_OVERTAKEN = 8
+_OVERTAKEN = 32
 """More chunks than a writer can get ahead of the others."""
 
 

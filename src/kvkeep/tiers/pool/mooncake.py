@@ -188,7 +188,6 @@ class Mooncake:
             MC_STORE_CLIENT_SETUP_RETRIES="1",
             MC_RPC_TIMEOUT_MS=limit,
             MC_RPC_CONNECT_TIMEOUT_MS=limit,
-            MC_LOG_LEVEL="ERROR",
         ):
             client = self._kind()
             code = client.setup(
@@ -234,7 +233,7 @@ class Mooncake:
 
 def _client_class() -> Any:
     try:
-        with _defaults(GLOG_minloglevel="2"):
+        with _defaults(GLOG_minloglevel="2", MC_LOG_LEVEL="ERROR"):  # It reads these as it is imported.
             from mooncake.store import MooncakeDistributedStore
     except ModuleNotFoundError:
         raise
