@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kvkeep import Store, operations
+from kvkeep.host.sizes import format_size
 from kvkeep.tiers.disk.folder import Folder
 from tests.chaos import damage
 from tests.chaos.checks import SLACK
@@ -95,7 +96,10 @@ class Campaign:
                 raise BrokenPromiseError(f"only {self.tally.faults():,} faults in {self._plan.seconds:.0f} s")
             if time.monotonic() > reported + _REPORT_SECONDS:
                 reported = time.monotonic()
-                print(f"Faults: {self.tally.faults():,} of {self._plan.faults:,}", file=sys.stderr, flush=True)
+                memory = format_size(self.tally["last memory"])
+                print(
+                    f"Faults: {self.tally.faults():,} of {self._plan.faults:,}; the elder has {memory}", file=sys.stderr
+                )
 
     def _fork(self, row):
         seed = self._random.getrandbits(64)

@@ -9,12 +9,11 @@ import resource
 import sys
 import traceback
 from operator import le
+from unittest import mock
 
 from kvkeep import Full, Group, Layout, SettingsError, Store
 from kvkeep.core.placement import cells
-from kvkeep.tiers import health
 from kvkeep.tiers.disk.folder import Folder
-from kvkeep.tiers.pool import keeper
 from kvkeep.tiers.record import Header
 from tests.chaos import checks, pools
 from tests.chaos.damage import TO_RECORDS
@@ -35,6 +34,15 @@ SEQUENCES = [
 ]
 """They share prefixes of several alignments, and together they exceed the cap."""
 
+_SCALED = {
+    # With their usual pauses, the tiers would rest through most of the faults.
+    "tiers.health._FIRST_REST": 0.002,
+    "tiers.health._LONGEST_REST": 0.02,
+    "tiers.pool.keeper._CHECK_SECONDS": 0.1,
+    # At their usual size, the policy's memories would take half of the campaign to fill, and hide a leak.
+    "eviction.history._CAPACITIES": 2,
+    "eviction.ranking._OPEN_REQUESTS": 64,
+}
 _ROUNDS_A_STORE = 150
 _ROOMY = 1 << 20
 _TRAPS = {"full disk": 25, "I/O error": 40, "short transfer": 25, "lost write": 10}
@@ -77,8 +85,8 @@ class Worker:
 
     def _prepare(self):
         obey_file_modes()
-        # With their usual pauses, the tiers would rest through most of the faults.
-        health._FIRST_REST, health._LONGEST_REST, keeper._CHECK_SECONDS = 0.002, 0.02, 0.1
+        for target, value in _SCALED.items():
+            mock.patch(f"kvkeep.{target}", value).start()
         self._asked = pools.watch(self._tally)
         logging.getLogger("kvkeep").addHandler(checks.Surprises(self._fail))
         self._calls = SystemCalls(self._tally, self._random)
@@ -106,6 +114,8 @@ class Worker:
                 rounds -= 1
             if elder and not self._tally["warm memory"] and self._tally.faults() >= self._plan.faults / 4:
                 self._tally.set("warm memory", checks.resident_bytes())
+            if elder and self._random.random() < 0.02:
+                self._tally.set("last memory", checks.resident_bytes())
         idle = self._watch.soon(lambda: not store.stats().jobs and not store.stats().leases)
         assert idle, f"an idle store has jobs or leases: {store.stats()}"
         assert all(engine.is_idle() for engine in self._engines), "an idle store holds device pages"
