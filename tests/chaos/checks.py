@@ -1,6 +1,7 @@
 """What a worker checks besides the bytes of a hit: deadlines, stray copies, leaks and unexpected errors."""
 
 import contextlib
+import ctypes
 import gc
 import logging
 import os
@@ -99,8 +100,10 @@ def holdings():
 
 
 def resident_bytes():
-    """Leaves out mapped files and huge pages' worth of staging, whose size is fixed but which fills up over time."""
+    """What the heap holds on to. The staging buffers, whose size is fixed, lie on huge pages and are left out."""
     gc.collect()
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)  # glibc keeps what each thread has freed.
     with open("/proc/self/smaps_rollup") as file:
         sizes = {line.split()[0]: line.split()[1] for line in file}
     return (int(sizes["Anonymous:"]) - int(sizes["AnonHugePages:"])) << 10
