@@ -9,7 +9,6 @@ from kvkeep.tiers.pool.opening import open_backend
 from kvkeep.tiers.pool.tier import PoolTier
 from kvkeep.tiers.record import FORMAT, RecordError
 from tests.support import servers
-from tests.support.faults import eventually
 
 KINDS = ("valkey", "mooncake", "off")
 
@@ -23,25 +22,17 @@ def running(kind):
         with servers.Valkey(maxmemory="6mb") as server:
             yield server
     elif kind == "mooncake":
-        os.environ["GLOG_minloglevel"] = "3"  # noqa: SIM112
+        os.environ["MC_LOG_LEVEL"] = "ERROR"
         with servers.loopback_only(), servers.Mooncake(size=32 << 20, lease="100ms") as server:
             yield server
     else:
         yield None
 
 
-def warm_up(url):
-    """Mooncake's library keeps the threads that its first client starts."""
-    with contextlib.closing(open_backend(parse_pool_url(url), 2)) as backend:
-        eventually(lambda: _works(backend))
-
-
-def _works(backend):
-    with contextlib.suppress(OSError):
-        backend.check()
-        backend.put_pointers(["warm"], [b"up"])
-        return True
-    return False
+def library_holdings(server):
+    """Threads and descriptors that Mooncake's library may keep: a few, and an event loop for each core."""
+    loops = (os.cpu_count() or 1) + 4 if isinstance(server, servers.Mooncake) else 0
+    return loops, 3 * loops
 
 
 def watch(tally):

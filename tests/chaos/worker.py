@@ -8,7 +8,7 @@ import random
 import resource
 import sys
 import traceback
-from operator import le
+from operator import add, le
 from unittest import mock
 
 from kvkeep import Full, Group, Layout, SettingsError, Store
@@ -72,13 +72,11 @@ class Worker:
         """Work until told to stop, and exit. The elder is never killed and keeps one store, so that leaks add up."""
         try:
             self._prepare()
-            if self._plan.pool and self._plan.pool.url.startswith("mooncake"):
-                pools.warm_up(self._plan.pool.url)
-            before = checks.holdings()
+            before = tuple(map(add, checks.holdings(), pools.library_holdings(self._plan.pool)))
             while not self._tally["stop"]:
                 self._use_a_store(elder)
                 released = self._watch.soon(lambda: all(map(le, checks.holdings(), before)))
-                assert released, f"threads and descriptors went from {before} to {checks.holdings()}"
+                assert released, f"threads and descriptors are {checks.holdings()}, over {before}"
         except BaseException:
             self._fail(traceback.format_exc())
         os._exit(0)
