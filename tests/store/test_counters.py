@@ -5,7 +5,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvkeep import Metrics, Store
-from kvkeep.store import decider, ledger
+from kvkeep.store import ledger, save_plans
 from kvkeep.tiers.disk import tier
 from tests.support.engine import FULL, HYBRID, LARGE, Engine, sequence
 from tests.support.faults import Stall, flip, records
@@ -47,7 +47,7 @@ def test_a_save_that_was_declined_dropped_or_is_late_is_named(disk, monkeypatch)
     with open_store(disk=disk) as store:
         engine.save(store, TOKENS, hints={"save": False})
         assert ask(store, engine) == (0, "not_saved")
-        monkeypatch.setattr(decider, "MAX_SAVES", 0)
+        monkeypatch.setattr(save_plans, "MAX_SAVES", 0)
         engine.save(store, sequence(65, 1))
         assert ask(store, engine, sequence(65, 1)) == (0, "save_dropped")
     monkeypatch.undo()
