@@ -6,12 +6,15 @@ import os
 import re
 import sys
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import psutil
 
 from kvkeep.integrations.vllm.config import transfer_config
 from rivals import engine
+from tests.support.faults import eventually
 from tests.support.servers import Server, Valkey, free_port
 
 RAM, LOWER_TIER = 144 << 20, 2 << 30
@@ -29,6 +32,11 @@ class LmcacheServer(Server):
     def __init__(self, adapter):
         super().__init__()
         self._adapter = adapter
+
+    def start(self):
+        """Its imports can take longer than a test would wait."""
+        with mock.patch("tests.support.servers.eventually", partial(eventually, seconds=180)):
+            super().start()
 
     def command(self):
         words = [Path(sys.executable).with_name("lmcache"), "server", "--disable-observability"]
