@@ -1,5 +1,6 @@
 """The `trace` setting."""
 
+import gzip
 import json
 import stat
 import subprocess
@@ -11,6 +12,7 @@ from kvkeep import Lease, SettingsError, Span, Store
 from kvkeep.planner import Trace, replay
 from tests.support.engine import FULL, Engine, sequence
 
+LINE = b'{"timestamp": 0, "input_length": 512, "output_length": %d, "hash_ids": [0]}\n'
 SETTINGS = {"ram": "1MiB", "disk": "off", "chunk_tokens": 16}
 
 
@@ -80,6 +82,22 @@ def test_a_file_that_is_no_trace_is_left_alone(tmp_path):
         with pytest.raises(SettingsError, match=f"trace: .*{cause}"):
             Store(trace=path, **SETTINGS)
     assert (tmp_path / "notes").read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("backup.tar.gz", gzip.compress(b"mine")),
+        ("plain.gz", LINE % 0),
+        ("packed.jsonl", gzip.compress(LINE % 0)),
+        ("public.jsonl", LINE % 500),
+    ],
+    ids=["archive", "not gzipped", "gzipped", "from elsewhere"],
+)
+def test_nothing_is_added_to_a_file_that_it_would_spoil(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(SettingsError, match="not a trace"):
+        Store(trace=tmp_path / name, **SETTINGS)
 
 
 def test_a_trace_that_cannot_be_written_costs_one_warning_and_no_hit(tmp_path, caplog):

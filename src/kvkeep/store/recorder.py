@@ -11,10 +11,12 @@ import json
 import logging
 import os
 import queue
+import re
 import sqlite3
 import stat
 import threading
 import time
+import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -25,7 +27,7 @@ from kvkeep.errors import SettingsError
 log = logging.getLogger("kvkeep")
 
 _MAX_WAITING = 4096
-_OPENINGS = (b'{"timestamp"', b"\x1f\x8b")
+_OPENING = re.compile(rb'\{"timestamp": \d+, "input_length": \d+, "output_length": 0, "hash_ids": ')
 _SCHEMA = """
 PRAGMA synchronous = OFF;
 CREATE TABLE IF NOT EXISTS blocks (id INTEGER PRIMARY KEY, key BLOB UNIQUE);
@@ -45,6 +47,7 @@ class Recorder:
 
     def __init__(self, path: Path, timeout: float) -> None:
         self._path = path
+        self._is_gzipped = path.suffix == ".gz"
         self._timeout = timeout
         self._queue: queue.SimpleQueue[_Request | threading.Event | None] = queue.SimpleQueue()
         self._has_warned = False
@@ -53,8 +56,8 @@ class Recorder:
             with self._opened() as fd:
                 if not stat.S_ISREG(os.fstat(fd).st_mode):
                     raise OSError(0, "it is not a plain file")
-                if (opening := os.pread(fd, 16, 0)) and not opening.startswith(_OPENINGS):
-                    raise OSError(0, "it holds something that is not a trace")
+                if (opening := os.pread(fd, 4096, 0)) and not _is_ours(opening, self._is_gzipped):
+                    raise OSError(0, "it holds something that is not a trace recorded under this name")
         except OSError as error:
             raise SettingsError(f"trace: {path} cannot be used: {error.strerror}. Example: ~/traffic.jsonl") from None
         self._thread = threading.Thread(target=self._work, name="kvkeep-trace", daemon=True)
@@ -98,7 +101,7 @@ class Recorder:
             size = os.fstat(fd).st_size
             try:
                 data = "".join(self._lines(requests, size)).encode()
-                data = gzip.compress(data, 1) if self._path.suffix == ".gz" else data
+                data = gzip.compress(data, 1) if self._is_gzipped else data
                 if os.write(fd, data) < len(data):
                     os.ftruncate(fd, size)
                     raise OSError("the disk is full")
@@ -142,6 +145,14 @@ class Recorder:
         if not self._has_warned:
             self._has_warned = True
             log.warning("The trace %s is missing requests: %s.", self._path, cause)
+
+
+def _is_ours(opening: bytes, is_gzipped: bool) -> bool:
+    """Adding to any other file would spoil it, be it an archive or a trace from elsewhere."""
+    try:
+        return bool(_OPENING.match(zlib.decompressobj(31).decompress(opening, 256) if is_gzipped else opening))
+    except zlib.error:
+        return False
 
 
 def _number(sql: sqlite3.Connection, key: bytes | None) -> int:
