@@ -82,6 +82,13 @@ class Order(Generic[R]):
         if new := [record for record in records if record not in self.runs]:
             self._join(self._push(replace(last, place=max(place, last.place + 1), records=[])), new)
 
+    def inherit(self, heir: R, record: R) -> None:
+        """Pass a record's time and priority on to the longer one that replaces it."""
+        run, old = self.runs[heir], self.runs[record]
+        until, level, lapse = max(run.until, old.until), max(run.level, old.level), max(run.lapse, old.lapse)
+        if (until, level) != (run.until, run.level):
+            self._join(self._push(replace(run, until=until, level=level, lapse=lapse, records=[])), [heir])
+
     def sink(self, records: Iterable[R], clock: int, level: int | None = None) -> None:
         """Make these the next of their level to go, or of this one, in this order. Times to keep them still hold."""
         listed = [record for record in records if record in self.runs]

@@ -129,6 +129,10 @@ class Index:
         rows.close()
         return found
 
+    def standing(self, name: bytes) -> Standing:
+        query = "SELECT total(until), CAST(coalesce(max(score), 0) AS INTEGER) FROM records WHERE name = ?"
+        return Standing(*self._sql.execute(query, (name,)).fetchone())
+
     def size_if_owned(self, name: bytes, owner: int) -> int | None:
         row = self._sql.execute("SELECT size FROM records WHERE name = ? AND owner = ?", (name, owner)).fetchone()
         return None if row is None else int(row[0])

@@ -74,7 +74,9 @@ class Victims:
             ]
             self._end(index, unshared([name for name, _ in own], [place for _, place in own], index.followers))
         return [
-            standings[chunk.name]._replace(parent=parent) if None in held and use.stores else None
+            _as_heir(index, chunk, held, standings[chunk.name]._replace(parent=parent))
+            if None in held and use.stores
+            else None
             for chunk, held, parent in zip(chunks, holders, use.parents, strict=True)
         ]
 
@@ -132,6 +134,18 @@ class Victims:
         self._unnamed -= 1
         size, count = max((chunk.size for chunk in chunks), default=1), len(chunks)
         return Use(self._unnamed, size, [chunk.keys[-1] for chunk in chunks], range(count), [None] * count)
+
+
+def _as_heir(index: Index, chunk: Header, held: list[bytes | None], standing: Standing) -> Standing:
+    """A new record stands at least as high as the shorter ones that it replaces, and is then left to its score."""
+    for name in held:
+        if name and index.ends_in(name, chunk):
+            old = index.standing(name)
+            if old.until > standing.until or old.score > standing.score:
+                standing = Standing(
+                    max(old.until, standing.until), max(old.score, standing.score), None, standing.parent
+                )
+    return standing
 
 
 def _room(chunk: Header) -> int:
