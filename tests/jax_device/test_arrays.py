@@ -7,6 +7,7 @@ import pytest
 
 from kvkeep import Full, Group, JaxDevice, Keys, Layout, Lease, SettingsError, Span, Store, UnsupportedError
 from kvkeep.devices.jax import programs, transfer
+from kvkeep.devices.jax.live import LiveArrays
 from tests.support import jax_engine
 from tests.support.faults import records
 from tests.support.jax_engine import PLATFORMS, devices, page_bytes, sharding
@@ -59,6 +60,26 @@ def test_every_bit_survives_in_the_loaded_pages_and_in_the_others(dtype, platfor
     move(Pages(where, dtype), Pages(where, dtype, seed=1))
 
 
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("jax_debug_nans", True), ("jax_debug_infs", True), ("jax_disable_jit", True), ("jax_transfer_guard", "disallow")],
+)
+def test_modes_for_debugging_the_engine_leave_the_copies_alone(name, value):
+    programs.programs.cache_clear()
+    programs.check_exact.cache_clear()
+    before = getattr(jax.config, name)
+    jax.config.update(name, value)  # For all threads, unlike a `with` block.
+    try:
+        move(Pages(devices()[0], "float16"), Pages(devices()[0], "float16", seed=1))
+    finally:
+        jax.config.update(name, before)
+
+
+def test_64_bits_that_only_the_engine_s_thread_has_enabled():
+    with jax.enable_x64(True):
+        move(Pages(devices()[0], "float64"), Pages(devices()[0], "float64", seed=1))
+
+
 def test_a_page_that_is_listed_many_times_fills_each_of_its_chunks():
     pages = Pages(devices()[0])
     with Store(disk="off", chunk_tokens=8, timeout=30) as store:
@@ -100,6 +121,13 @@ def test_records_are_the_same_under_any_sharding_and_hold_replicas_once(axis, sp
         assert array.sharding.is_equivalent_to(sharding(*spec), array.ndim)
         whole = np.array(array).view(np.uint16)
         assert all(np.array_equal(np.array(s.data).view(np.uint16), whole[s.index]) for s in array.addressable_shards)
+
+
+def test_shards_are_copied_before_a_load_takes_its_turn(monkeypatch):
+    pages, blocks, scatter = Pages(sharding(None, None, "x")), [], LiveArrays.scatter
+    monkeypatch.setattr(LiveArrays, "scatter", lambda *arguments: blocks.extend(arguments[2]) or scatter(*arguments))
+    move(pages, pages)
+    assert {block.sharding.num_devices for block in blocks} == {4}
 
 
 def test_a_mesh_with_explicit_axes_that_is_set():

@@ -23,8 +23,8 @@ STAGING = 1 << 20
 
 
 def is_idle(engine, store):
-    stats = store.stats()
-    return (stats.jobs, stats.leases, engine.device._live.outward.snapshots._value) == (0, 0, PIECES)
+    stats, outward = store.stats(), engine.device._live.outward
+    return not any((stats.jobs, stats.leases, outward.snapshots.used, outward.working.used))
 
 
 def test_a_fence_tells_whether_the_steps_have_ended():
@@ -49,7 +49,7 @@ def test_a_save_larger_than_staging_keeps_its_lease_and_follows_the_live_arrays(
         assert store.flush()
         assert engine.fetch(store, TOKENS) == 128
         eventually(lambda: is_idle(engine, store))
-    assert engine.device._live.outward.allocated <= STAGING * 3 / 2  # Up to four workers gather two pieces each.
+    assert engine.device._live.outward.allocated <= STAGING * 3 / 2  # All workers together gather eight pieces.
 
 
 def test_jobs_behind_a_stuck_step_end_in_a_miss_and_hold_bounded_memory():
@@ -69,6 +69,52 @@ def test_jobs_behind_a_stuck_step_end_in_a_miss_and_hold_bounded_memory():
                 assert store.lookup(keys) == 0
         assert engine.device._live.outward.allocated <= STAGING * (1 + 2 / PIECES)
         assert engine.fetch(store, TOKENS) == 128
+
+
+def test_a_first_save_that_fills_staging_does_not_wait_for_the_running_step():
+    engine, tokens = JaxEngine(layout=LARGE, pages=80, staging=STAGING), sequence(4 * PIECES + 1)
+    with Store(disk="off", timeout=30) as store, ThreadPoolExecutor(1) as thread:
+        with engine.slow_step():
+            assert thread.submit(engine.start_save, store, tokens).result(20).releases
+        assert store.flush()
+        assert engine.fetch(store, tokens) == len(tokens) - 1
+
+
+def test_saves_and_loads_of_two_models_behind_a_stuck_step_block_no_dispatch():
+    engines = [JaxEngine(layout=LARGE, pages=128, staging=STAGING) for _ in range(2)]
+    with Store(disk="off", timeout=30) as store, ThreadPoolExecutor(1) as thread:
+        engines[0].save(store, TOKENS)
+        others = [sequence(129, seed) for seed in (1, 2)]
+        saves = [engine.compute(tokens) for engine, tokens in zip(engines, others, strict=True)]
+        loads = [engine.prepare_load(TOKENS, 128) for engine in engines]
+
+        def crowd():
+            tickets = []
+            for engine, save, load in zip(engines, saves, loads, strict=True):
+                engine.compute(sequence(4))
+                tickets.append(store.save(save.keys, save.spans, fence=engine.device.fence(), lease=save.lease))
+                tickets.append(store.load(load.keys, load.spans, fence=engine.device.fence(), lease=load.lease))
+            eventually(lambda: not engines[0].device._live.banks[0].backlog.has_room())
+            for engine in engines * 4:
+                engine.compute(sequence(4))
+            for ticket in tickets:
+                store.cancel(ticket)
+            eventually(lambda: all(is_idle(engine, store) for engine in engines))
+
+        with engines[0].slow_step():
+            thread.submit(crowd).result(20)
+        assert [engine.fetch(store, TOKENS) for engine in engines] == [128, 128]
+
+
+def test_pages_larger_than_a_sixteenth_of_staging_do_not_overfill_it():
+    engine = JaxEngine(layout=LARGE, pages=80, staging="128KiB")
+    with Store(disk="off", timeout=30) as store:
+        with engine.slow_step():
+            request = engine.start_save(store, sequence(33))
+            assert not request.releases
+            assert engine.device._live.outward.snapshots.used == 128 << 10
+        assert store.flush()
+        assert engine.fetch(store, sequence(33)) == 32
 
 
 def test_a_load_that_never_gets_its_turn_is_a_miss_and_touches_nothing():

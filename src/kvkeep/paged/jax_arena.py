@@ -10,7 +10,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from kvkeep.core.layout import Layout
 from kvkeep.devices.jax.device import STAGING, JaxDevice, JaxFence
-from kvkeep.devices.jax.programs import page_copier
+from kvkeep.devices.jax.programs import own_modes, page_copier
 from kvkeep.errors import SettingsError
 from kvkeep.host.limits import available_memory
 from kvkeep.host.sizes import enough, format_size
@@ -90,7 +90,8 @@ class JaxArena(JaxDevice):
         with self.hold():
             for bank, copier in self._copiers:
                 for source, target in zip(sources, targets, strict=True) if bank.group == group else ():
-                    self._live.replace(bank, copier(self._live.current(bank), np.int32(source), np.int32(target)))
+                    with own_modes(bank.kind.dtype):
+                        self._live.replace(bank, copier(self._live.current(bank), np.int32(source), np.int32(target)))
 
 
 def _zeros(page: jax.ShapeDtypeStruct, count: int, axis: int) -> jax.Array:

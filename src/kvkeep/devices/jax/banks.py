@@ -12,6 +12,7 @@ from jax.sharding import NamedSharding
 
 from kvkeep.core.layout import Group
 from kvkeep.core.placement import Placement, stripe
+from kvkeep.devices.jax.backlog import backlog_of
 from kvkeep.devices.jax.programs import Kind, Numbers, Programs, check_exact, programs
 from kvkeep.errors import UnsupportedError
 from kvkeep.host.memory import Bytes
@@ -41,6 +42,7 @@ class Bank:
         least = min(max(_SMALL_BYTES // self.size, 1), most)
         sizes = sorted({max(most // fraction, least) for fraction in _FRACTIONS})
         self.programs = [programs(kind, self.count, rows) for rows in sizes]
+        self.backlog = backlog_of(kind.sharding)
 
     def view(self, chunk: Bytes) -> npt.NDArray[Any]:
         """This bank's share of a chunk, as [array, slot, *page] of unsigned words."""

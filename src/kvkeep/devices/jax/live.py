@@ -1,6 +1,7 @@
 """An engine's arrays as they are now. No handle is kept, since the next step would retire it."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -8,7 +9,7 @@ import jax
 from kvkeep.core.layout import Layout
 from kvkeep.devices.jax.banks import Bank, Piece, find_banks
 from kvkeep.devices.jax.staging import PIECES, Inward, Outward
-from kvkeep.devices.jax.turns import Check, Turns, never
+from kvkeep.devices.jax.turns import Check, Turns, never, poll
 from kvkeep.host.memory import allocate
 
 Get = Callable[[int], Sequence[jax.Array]]
@@ -47,12 +48,23 @@ class LiveArrays:
         arrays[bank.members] = successors
         self._put(bank.group, arrays)
 
+    @contextlib.contextmanager
+    def dispatching(self, bank: Bank, check: Check) -> Iterator[None]:
+        """A turn with room to queue a program. A dispatch that blocked would keep the turn past any deadline."""
+        while True:
+            poll(bank.backlog.has_room, check)
+            with self.turns.take(check):
+                if bank.backlog.has_room():
+                    yield
+                    return
+
     def scatter(self, piece: Piece, uploaded: Any, check: Check) -> jax.Array:
         """Donate a bank's arrays, and give the engine their successors. Returns a token that is ready when they are."""
         numbers = piece.numbers()
-        with self.turns.take(check):
+        with self.dispatching(piece.bank, check):
             check()
             arrays, token = piece.programs.scatter(self.current(piece.bank), uploaded, numbers)
+            piece.bank.backlog.add(token)
             self.replace(piece.bank, arrays)
         return token
 

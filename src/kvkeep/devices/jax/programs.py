@@ -3,8 +3,9 @@
 Each runs shard by shard, so no byte crosses from one device to another.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from math import prod
 from typing import Any, NamedTuple, cast
@@ -101,11 +102,9 @@ class Programs:
         pool = [jax.ShapeDtypeStruct(kind.shape, kind.dtype, sharding=kind.format)] * count
         numbers = jax.ShapeDtypeStruct((rows,), np.int32, sharding=kind.sharded())
         token = jax.ShapeDtypeStruct((_TOKEN_FLOPS,), np.int32, sharding=kind.sharded())
-        local = (count, rows, prod(kind.shard_page_shape))
+        width = prod(kind.shard_page_shape) * len(kind.shards)
         names = tuple(jax.tree.leaves(kind.spec)) or None
-        self.outward = jax.ShapeDtypeStruct(
-            (count, rows, local[2] * len(kind.shards)), kind.dtype, sharding=kind.sharded(None, None, names)
-        )
+        self.outward = jax.ShapeDtypeStruct((count, rows, width), kind.dtype, sharding=kind.sharded(None, None, names))
         # An accelerator wants one large transfer. The CPU transfers nothing, but would copy each slice of a block.
         lead = (rows,) if self._cpu else (count, rows)
         rest = kind.spec[: kind.axis] + kind.spec[kind.axis + 1 :]
@@ -114,26 +113,36 @@ class Programs:
         )
         blocks = [self._block] * count if self._cpu else self._block
         # As constants, these would make XLA compile one kernel for each array.
-        self._places = jax.device_put([np.int32(at) for at in range(count)], kind.sharded())
+        with own_modes(kind.dtype):
+            self._places = jax.device_put([np.int32(at) for at in range(count)], kind.sharded())
         places = [jax.ShapeDtypeStruct((), np.int32, sharding=kind.sharded())] * count
-        self._blank = _compile(kind, lambda: jnp.zeros(local, kind.dtype), (), self.outward)
         self._gather = _compile(kind, self._gathered, (self.outward, pool, numbers, places), (self.outward, token))
         self._scatter = _compile(kind, self._scattered, (pool, blocks, numbers), (pool, token))
 
     def blank(self) -> jax.Array:
-        return self._blank()
+        """Not made by a program, which would queue behind the steps and take a gather's place there."""
+        with own_modes(self._kind.dtype):
+            return cast(
+                jax.Array, jax.device_put(np.zeros(self.outward.shape, self._kind.dtype), self.outward.sharding)
+            )
 
-    def gather(self, staging: jax.Array, arrays: list[jax.Array], numbers: Numbers) -> jax.Array:
-        """Donates `staging`, and returns its successor."""
-        return self._gather(staging, arrays, numbers, self._places)[0]
+    def gather(self, staging: jax.Array, arrays: list[jax.Array], numbers: Numbers) -> tuple[jax.Array, jax.Array]:
+        """Donates `staging`. Returns its successor, and a token that is ready when that is."""
+        with own_modes(self._kind.dtype):
+            successor, token = self._gather(staging, arrays, numbers, self._places)
+        return successor, token
 
     def upload(self, staging: npt.NDArray[Any]) -> Any:
         """Host staging, shaped [array, row, *page], as `scatter` takes it. JAX may read it until that has ended."""
-        return list(staging) if self._cpu else jax.device_put(staging, self._block.sharding)
+        blocks, sharding = list(staging) if self._cpu else staging, self._block.sharding
+        # Left to `scatter`, shards would be cut out and copied while the engine waits for its turn.
+        with own_modes(self._kind.dtype):
+            return blocks if self._cpu and sharding.num_devices == 1 else jax.device_put(blocks, sharding)
 
     def scatter(self, arrays: list[jax.Array], uploaded: Any, numbers: Numbers) -> tuple[list[jax.Array], jax.Array]:
         """Donates `arrays`. Returns their successors, and a token that is ready when they are."""
-        successors, token = self._scatter(arrays, uploaded, numbers)
+        with own_modes(self._kind.dtype):
+            successors, token = self._scatter(arrays, uploaded, numbers)
         return successors, token
 
     def _gathered(
@@ -181,6 +190,19 @@ def page_copier(kind: Kind, count: int) -> Callable[..., list[jax.Array]]:
 programs = functools.lru_cache(maxsize=64)(Programs)
 
 
+@contextlib.contextmanager
+def own_modes(dtype: np.dtype[Any]) -> Iterator[None]:
+    """Set the engine's modes aside. A check for NaNs would wait for the step, and raise after the pool was donated."""
+    with (
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+        jax.disable_jit(False),
+        jax.transfer_guard("allow"),
+        jax.enable_x64(dtype.itemsize > 4),
+    ):
+        yield
+
+
 def _compile(kind: Kind, function: Callable[..., Any], inputs: tuple[Any, ...], outputs: Any) -> Callable[..., Any]:
     sharding = kind.sharding
     if isinstance(sharding, NamedSharding):
@@ -188,12 +210,12 @@ def _compile(kind: Kind, function: Callable[..., Any], inputs: tuple[Any, ...], 
         function = jax.shard_map(function, mesh=sharding.mesh, in_specs=ins, out_specs=outs, check_vma=False)
     jitted = jax.jit(
         function,
-        donate_argnums=(0,) if inputs else (),
+        donate_argnums=0,
         keep_unused=True,
         out_shardings=jax.tree.map(lambda struct: struct.format, outputs),
         compiler_options=_CPU_OPTIONS if next(iter(sharding.device_set)).platform == "cpu" else None,
     )
-    with jax.set_mesh(None):  # The caller's mesh has no say in it.
+    with jax.set_mesh(None), own_modes(kind.dtype):  # The caller's mesh has no say in it.
         return cast(Callable[..., Any], jitted.lower(*inputs).compile())
 
 
@@ -210,13 +232,14 @@ def check_exact(dtype: np.dtype[Any], device: Any) -> None:
     """Refuse a dtype unless this device's compiler moves its bits untouched: every pattern, for 8 and 16 bits."""
     words = np.arange(1 << 16, dtype=np.uint16)
     pages = np.tile(np.concatenate([words, words[:1], words, words[1:]]), 2).view(dtype).reshape(4, -1)
-    with jax.set_mesh(None):
+    with jax.set_mesh(None), own_modes(dtype):
         pool = jax.device_put(pages, device, may_alias=False)
         moves = Programs(Kind(pool.shape, dtype, pool.format, 0), 1, 2)
         sources, targets = np.array([[0, 1], [3, 2]], np.int32)
-        gathered = np.asarray(moves.gather(moves.blank(), [pool], sources))
+        gathered = np.asarray(moves.gather(moves.blank(), [pool], sources)[0])
         (pool,), _ = moves.scatter([pool], moves.upload(gathered), targets)
-    if np.asarray(pool).tobytes() != pages[[0, 1, 1, 0]].tobytes():
+        result = np.asarray(pool)
+    if result.tobytes() != pages[[0, 1, 1, 0]].tobytes():
         raise UnsupportedError(
             f"XLA does not keep the exact bytes of {dtype} on {device}; hold these pages as unsigned integers"
         )

@@ -12,9 +12,25 @@ from kvkeep.devices.jax.turns import Check, poll
 from kvkeep.host.memory import Bytes, allocate
 
 PIECES = 16
-"""The staging size is this many pieces. JAX blocks a thread that queues 32 programs, so there must not be more."""
-_INWARD_PIECES = 8
+"""The staging size is this many pieces. A backlog has room for all their gathers."""
+_WORKING_PIECES = _INWARD_PIECES = 8
 _ABANDONED_PIECES = 4
+
+
+class Quota:
+    def __init__(self, limit: int) -> None:
+        self._limit, self._lock = limit, threading.Lock()
+        self.used = 0
+
+    def take(self, amount: int) -> bool:
+        with self._lock:
+            if fits := self.used + amount <= self._limit:
+                self.used += amount
+            return fits
+
+    def give_back(self, amount: int) -> None:
+        with self._lock:
+            self.used -= amount
 
 
 class Outward:
@@ -26,11 +42,13 @@ class Outward:
         self._idle: list[tuple[Programs, jax.Array]] = []
         self._abandoned: list[tuple[Programs, jax.Array]] = []
         self.allocated = 0
-        self.snapshots = threading.Semaphore(PIECES)
-        """Pieces that may wait for a worker. Those that workers gather themselves are bounded by their number."""
+        self.snapshots = Quota(size)
+        """Bytes that wait for a worker."""
+        self.working = Quota(_WORKING_PIECES)
+        """Pieces that workers gather themselves. A tier may have dozens of those threads."""
 
     def has_room(self) -> bool:
-        """False while abandoned gathers pile up behind a stuck step. With more, a dispatch would block."""
+        """False while abandoned gathers pile up behind a stuck step, each with its buffer."""
         with self._lock:
             self._sort()
             return len(self._abandoned) < _ABANDONED_PIECES

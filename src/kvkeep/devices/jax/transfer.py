@@ -20,7 +20,8 @@ from kvkeep.core.placement import Placement
 from kvkeep.devices.base import Move
 from kvkeep.devices.jax.banks import Piece
 from kvkeep.devices.jax.live import LiveArrays
-from kvkeep.devices.jax.programs import has_host_memory
+from kvkeep.devices.jax.programs import has_host_memory, own_modes
+from kvkeep.devices.jax.staging import Quota
 from kvkeep.devices.jax.turns import Check, poll, within
 from kvkeep.host.memory import Bytes
 
@@ -31,21 +32,24 @@ _AHEAD = 2
 
 
 class Gathered:
-    """A piece on its way to the host."""
+    """A piece on its way to the host. It takes over `share` of a quota, and gives that back even if it fails."""
 
-    def __init__(self, live: LiveArrays, piece: Piece, check: Check) -> None:
+    def __init__(self, live: LiveArrays, piece: Piece, quota: Quota, share: int, check: Check) -> None:
         self.piece, self._outward = piece, live.outward
+        self._release = functools.partial(quota.give_back, share)
         programs, numbers = piece.programs, piece.numbers()
-        with live.turns.take(check):
-            arrays = live.current(piece.bank)
-            blank = self._outward.take(programs)
-            try:
-                self.staging: jax.Array = programs.gather(blank, arrays, numbers)
-                host = _pinned(programs.outward.sharding)
+        with contextlib.ExitStack() as undo:
+            undo.callback(self._release)
+            with live.dispatching(piece.bank, check):
+                arrays = live.current(piece.bank)
+                blank = self._outward.take(programs)
+                undo.callback(self._outward.give_back, programs, None)
+                self.staging, token = programs.gather(blank, arrays, numbers)
+                piece.bank.backlog.add(token)
+            host = _pinned(programs.outward.sharding)
+            with own_modes(piece.bank.kind.dtype):
                 self._result: jax.Array = self.staging if host is None else jax.device_put(self.staging, host)
-            except BaseException:
-                self._outward.give_back(programs, None)
-                raise
+            undo.pop_all()
 
     def read(self, chunks: Mapping[int, Sequence[Bytes]], check: Check) -> None:
         """Fill the parts of the placements that `chunks` has. Of a shard's replicas, only the first is read."""
@@ -57,7 +61,9 @@ class Gathered:
         for staged in self._result.addressable_shards:
             if (shard := bank.kind.shards.get(staged.device)) is None:
                 continue
-            source = bank.words(np.asarray(staged.data)).reshape(-1, piece.programs.rows, *bank.kind.shard_page_shape)
+            with own_modes(bank.kind.dtype):
+                source = bank.words(np.asarray(staged.data))
+            source = source.reshape(-1, piece.programs.rows, *bank.kind.shard_page_shape)
             for chunk, slots, rows in parts:
                 target = bank.view(chunk)[(slice(None), slots, *shard.within)]
                 if bank.kind.shard_pages == bank.kind.shape[bank.kind.axis]:
@@ -68,6 +74,7 @@ class Gathered:
 
     def close(self) -> None:
         self._outward.give_back(self.piece.programs, self.staging)
+        self._release()
 
 
 class Transfer:
@@ -98,15 +105,13 @@ class Transfer:
 
     def snapshot(self, sources: Sequence[Placement]) -> bool:
         pieces, patience = self._pieces(sources), within(_SNAPSHOT_PATIENCE)
+        outward = self._live.outward
         with contextlib.suppress(TimeoutError), self._live.turns.take(patience) if pieces else contextlib.nullcontext():
             for piece in pieces:
-                if not (self._live.outward.has_room() and self._live.outward.snapshots.acquire(blocking=False)):
+                if not (outward.has_room() and outward.snapshots.take(piece.size)):
                     break
-                try:
-                    self._snapshots.append(Gathered(self._live, piece, self._check))
-                except BaseException:
-                    self._live.outward.snapshots.release()
-                    raise
+                # With no room in the backlog, this times out at once.
+                self._snapshots.append(Gathered(self._live, piece, outward.snapshots, piece.size, within(0)))
         left = {part.placement for piece in pieces[len(self._snapshots) :] for part in piece.parts}
         self._taken = {source: at for at, source in enumerate(sources) if at not in left}
         self._is_leased = bool(left)
@@ -115,7 +120,6 @@ class Transfer:
     def close(self) -> None:
         while self._snapshots:
             self._snapshots.pop().close()
-            self._live.outward.snapshots.release()
 
     def to_host(self, moves: Sequence[Move]) -> None:
         taken: dict[int, list[Bytes]] = {}
@@ -148,11 +152,17 @@ class Transfer:
     def _gathering(self, placements: Sequence[Placement]) -> Generator[Gathered, None, None]:
         """Each piece in turn, while the next is on its way."""
         pieces, ahead = deque(self._pieces(placements)), deque[Gathered]()
+        outward = self._live.outward
+
+        def proceed() -> bool:
+            """A worker waits for room only while it holds none."""
+            while pieces and len(ahead) < _AHEAD and outward.has_room() and outward.working.take(1):
+                ahead.append(Gathered(self._live, pieces.popleft(), outward.working, 1, self._check))
+            return bool(ahead)
+
         try:
             while pieces or ahead:
-                while pieces and len(ahead) < _AHEAD:
-                    poll(self._live.outward.has_room, self._check)
-                    ahead.append(Gathered(self._live, pieces.popleft(), self._check))
+                poll(proceed, self._check)
                 yield ahead[0]
                 ahead.popleft().close()
         finally:
