@@ -7,7 +7,8 @@ import jax
 from jax.sharding import Sharding
 
 MOST = 20
-"""JAX blocks a thread that dispatches to a device with 32 unfinished programs. The rest are for the engine's steps."""
+"""JAX blocks a thread that dispatches to a device with 32 unfinished programs. The rest are for the engine's steps,
+and for models that find the last place at the same moment."""
 
 
 class Backlog:
