@@ -36,8 +36,8 @@ def test_it_answers_prompts_and_messages_in_order_and_the_next_run_reuses_them(k
         code, out, err = kvkeep(*arguments)
         assert code == 0
         assert [list(result.values()) for result in results(out)] == [
-            [1, "long", texts[0], 70, cached, 3, "length"],
-            [3, None, texts[1], 3, 0, 1, "length"],
+            [1, "long", texts[0], 70, cached, None if cached else "new", 3, "length"],
+            [3, None, texts[1], 3, 0, None, 1, "length"],
         ]
         assert "Requests: 1 of 2" in err
         assert re.search(rf"Answered 2 of 2 requests in .* reused {cached} of 73 prompt tokens", err)

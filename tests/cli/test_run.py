@@ -24,7 +24,14 @@ def test_it_streams_a_greedy_answer_and_the_next_run_reuses_the_file(kvkeep, fol
     code, out, err = kvkeep("run", "model", "w9", *options, "--json")
     result = json.loads(out)
     assert result.pop("ttft_s") > 0
-    assert result == {"text": expected, "prompt_tokens": 71, "cached_tokens": 64, "tier": "disk", "reason": None}
+    assert result == {
+        "text": expected,
+        "prompt_tokens": 71,
+        "cached_tokens": 64,
+        "tier": "disk",
+        "reason": None,
+        "miss": None,
+    }
     assert err.splitlines()[-1].startswith("Reused 64 of 71 tokens from disk;")
 
 

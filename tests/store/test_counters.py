@@ -56,15 +56,17 @@ def test_a_save_that_was_declined_dropped_or_is_late_is_named(disk, monkeypatch)
         assert ask(store, engine) == (0, "still_saving")
 
 
-def test_a_failed_load_names_its_fault_and_counts_no_hit_tokens(disk):
+def test_a_failed_load_names_its_fault_and_counts_the_tokens_before_it(disk):
     engine = Engine(FULL)
     with open_store(disk=disk) as store:
+        engine.save(store, TOKENS[:48])
+        earlier = set(records(disk))
         engine.save(store, TOKENS)
-        flip(records(disk)[0], -1)
+        flip((set(records(disk)) - earlier).pop(), -1)
         request = engine.start_load(store, TOKENS, 64)
         store.wait(request.ticket)
         stats = store.stats()
-    assert (request.keys.miss, stats.missed_tokens, stats.hit_tokens) == ("damaged", {"damaged": 64}, {})
+    assert (request.keys.miss, stats.missed_tokens, stats.hit_tokens) == ("damaged", {"damaged": 16}, {"disk": 48})
 
 
 def test_the_history_of_saves_is_bounded(monkeypatch):

@@ -75,6 +75,39 @@ def test_a_prefix_is_kept_for_its_time_and_no_longer(store, engine, monkeypatch)
     assert kept(store, engine, tokens) == 0
 
 
+@pytest.mark.parametrize("hints", [{"keep_for": 600}, {"priority": 80}])
+def test_a_wish_to_keep_passes_to_the_chunk_that_replaces_a_short_one(store, engine, hints):
+    tokens = chunks(3, 0)
+    engine.save(store, tokens[: CHUNK + 8], hints=hints)
+    engine.save(store, tokens)
+    flood(store, engine)
+    assert kept(store, engine, tokens) == 2
+
+
+def test_a_branch_does_not_take_on_the_wish_of_the_chunk_that_it_leaves(store, engine):
+    tokens = chunks(2, 0)
+    branch = tokens[: CHUNK + 8] + sequence(8, 1)
+    engine.save(store, tokens, hints={"keep_for": 600})
+    engine.save(store, branch)
+    flood(store, engine)
+    assert (kept(store, engine, tokens), kept(store, engine, branch)) == (2, 1)
+
+
+@pytest.mark.parametrize("hints", [{}, {"keep_for": 5, "keep_tokens": CHUNK}])
+def test_a_suspended_request_is_kept_whole_for_half_a_minute(store, engine, monkeypatch, hints):
+    request, now = engine.compute(chunks(4, 0), hints=hints), time.time()
+    monkeypatch.setattr("kvkeep.store.uses.time.time", lambda: now)
+    request.keys.visit.is_suspended = True
+    store.save(request.keys, request.spans, fence=engine.device.fence(), lease=request.lease)
+    assert store.flush()
+    now += 29
+    flood(store, engine)
+    assert kept(store, engine, request.tokens) == 4
+    now += 2
+    flood(store, engine, 200)
+    assert kept(store, engine, request.tokens) == 0
+
+
 def test_wishes_to_keep_cannot_exceed_the_tier(store, engine):
     for seed in range(3):
         engine.save(store, chunks(4, seed), hints={"keep_for": 600})
@@ -112,6 +145,17 @@ def test_another_process_honours_the_hints_on_disk(disk, engine, policy):
         assert [kept(store, engine, chunks(2, seed)) for seed in range(5)] == [2, 2, 2, 0, 2]
         engine.save(store, chunks(4, 5))
         assert [kept(store, engine, chunks(2, seed)) for seed in range(5)] == [2, 2, 0, 0, 0]
+
+
+@pytest.mark.parametrize("hints", [{"keep_for": 600}, {"priority": 80}])
+def test_a_wish_outlasts_a_restart_and_the_next_turn(disk, engine, hints):
+    tokens = chunks(3, 0)
+    with Store(disk=disk, **ON_DISK) as store:
+        engine.save(store, tokens[: CHUNK + 8], hints=hints)
+    with Store(disk=disk, **ON_DISK) as store:
+        engine.save(store, tokens)
+        flood(store, engine)
+        assert kept(store, engine, tokens) == 2
 
 
 def test_no_process_evicts_a_prefix_that_anothers_tail_needs(disk, engine, policy):

@@ -13,10 +13,15 @@ class Relay:
         self.sent = []
         """What clients sent in each round trip."""
         self._port = port
+        self._silent = set()
         self._listener = socket.create_server(("127.0.0.1", 0))
         self._links = [self._listener]
         self.url = f"valkey://127.0.0.1:{self._listener.getsockname()[1]}"
         threading.Thread(target=self._accept, daemon=True).start()
+
+    def silence(self):
+        """The connections so far pass nothing more, and new ones work: a failover behind one address."""
+        self._silent.update(self._links)
 
     def __enter__(self):
         return self
@@ -38,7 +43,7 @@ class Relay:
 
     def _pump(self, source, sink, trip, is_reply):
         with contextlib.suppress(OSError):
-            while data := source.recv(1 << 16):
+            while (data := source.recv(1 << 16)) and source not in self._silent:
                 if is_reply:
                     time.sleep(self.delay)
                     trip.clear()

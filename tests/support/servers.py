@@ -149,7 +149,7 @@ class Mooncake(Server):
             lacking(f"needs the mooncake extra and Debian's libibverbs1 ({error}); `make test` installs both")
         super().__init__()
         self._program = Path(mooncake.store.__file__).with_name("mooncake_master")
-        self._size, self._lease, self.lender = size, lease, None
+        self._size, self._lease, self.lenders = size, lease, []
         self.url = f"mooncake://127.0.0.1:{self.port}"
 
     def command(self):
@@ -159,15 +159,18 @@ class Mooncake(Server):
 
     def start(self):
         super().start()
-        if self.lender is None and self._size:
-            code = (
-                "import sys; from mooncake.store import MooncakeDistributedStore as Store; store = Store();"
-                f"print(store.setup('127.0.0.1', 'P2PHANDSHAKE', {self._size}, 0, 'tcp', '', '127.0.0.1:{self.port}'));"
-                "sys.stdin.read()"
-            )
-            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-            self.lender = subprocess.Popen([sys.executable, "-uc", code], **pipes)
-            assert self.lender.stdout.readline() == b"0\n"
+        if not self.lenders and self._size:
+            self.add_lender()
+
+    def add_lender(self):
+        code = (
+            "import sys; from mooncake.store import MooncakeDistributedStore as Store; store = Store();"
+            f"print(store.setup('127.0.0.1', 'P2PHANDSHAKE', {self._size}, 0, 'tcp', '', '127.0.0.1:{self.port}'));"
+            "sys.stdin.read()"
+        )
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+        self.lenders.append(subprocess.Popen([sys.executable, "-uc", code], **pipes))
+        assert self.lenders[-1].stdout.readline() == b"0\n"
 
     def client(self, buffer_size=16 << 20):
         """Mooncake's own client. Close it after use."""
@@ -178,9 +181,9 @@ class Mooncake(Server):
         return client
 
     def __exit__(self, *_):
-        if self.lender is not None:
-            with self.lender:
-                self.lender.kill()
+        for lender in self.lenders:
+            with lender:
+                lender.kill()
         super().__exit__()
 
 

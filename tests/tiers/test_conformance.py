@@ -182,3 +182,11 @@ def test_threads_and_users_may_write_and_read_the_same_records_at_once(kind):
     with ThreadPoolExecutor(4) as threads:
         assert all(all(same) for same in threads.map(work, range(32)))
         assert all(same == [True] for same in threads.map(work, range(32)))
+
+
+def test_many_threads_may_read_one_record_at_once(kind):
+    tier = kind.open()
+    header = keep(tier, chain(4), page=200_000)
+    ((_, ref, _),) = located(tier, header.keys)
+    with ThreadPoolExecutor(8) as threads:
+        assert all(np.array_equal(chunk, content(header)) for _, chunk in threads.map(partial(read, tier), [ref] * 32))

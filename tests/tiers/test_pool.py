@@ -140,6 +140,9 @@ def test_passwords_work_and_a_wrong_one_says_so_without_showing_it(tmp_path, cap
         at = f"127.0.0.1:{server.port}"
         assert round_trip(f"redis://:{SECRET}@{at}/2") == 64
         assert round_trip(f"valkey://ann:{SECRET}2@{at}") == 64
+        (tmp_path / "ann").write_text(SECRET + "2")
+        assert round_trip(f"valkey://ann@{at}?password_file={tmp_path / 'ann'}") == 64
+        assert "does not let this user PING or SELECT" in refusal(f"valkey://ann:{SECRET}2@{at}/1")
         assert round_trip(f"valkey://{at}?password_file={tmp_path / 'secret'}") == 64
         assert f"{at} refuses the user or the password" in refusal(f"valkey://:{SECRET}x@{at}")
         assert f"{at} wants a password" in refusal(server.url)
@@ -173,11 +176,16 @@ def test_tls_verifies_the_server_and_can_identify_the_client(tmp_path, caplog):
         assert "is not trusted: self-signed" in refusal(f"rediss://:{SECRET}@127.0.0.1:{port}")
         assert "is not trusted: Hostname mismatch" in refusal(f"rediss://:{SECRET}@localhost:{port}?{options}")
         assert not caplog.messages
-        try:
-            assert round_trip(f"valkey://:{SECRET}@127.0.0.1:{port}") == 0
-        except SettingsError as error:  # Which it is depends on whether the server's alert arrives before its reset.
-            logging.getLogger("kvkeep").warning("%s", error)
-        assert "wants TLS" in caplog.text
+        assert "must be PEM certificates" in refusal(f"rediss://127.0.0.1:{port}?ssl_ca_certs={__file__}")
+        for url, hint in [
+            (f"valkey://:{SECRET}@127.0.0.1:{port}", "wants TLS"),
+            (f"valkeys://:{SECRET}@127.0.0.1:{port}?ssl_ca_certs={certificate}", "give ssl_certfile"),
+        ]:
+            try:
+                assert round_trip(url) == 0
+            except SettingsError as error:  # That depends on whether the server's alert arrives before its reset.
+                logging.getLogger("kvkeep").warning("%s", error)
+            assert hint in caplog.text
 
 
 @pytest.mark.slow
@@ -197,6 +205,8 @@ def test_a_port_that_is_another_kind_of_server_says_so(mooncake):
         ("valkey://host/s3cret", "database's number"),
         ("valkey://host?tll=5", "The nearest is ttl"),
         ("valkey://host?password=s3cret", "The nearest is password_file"),
+        ("valkey://host?password=a@s3cret", "an option before an @"),
+        ("valkeys://:s3cret@host?ssl_ca_certs=ca@corp.pem", "an option before an @"),
         ("valkey://host?ttl=soon", "ttl must be a time"),
         ("valkey://host?prefix={a}", "prefix must be"),
         ("valkey://host?ssl_ca_certs=ca.pem", "need valkeys://"),

@@ -7,7 +7,6 @@ import time
 import pytest
 
 from kvkeep import Store
-from kvkeep.store import staging
 from kvkeep.tiers.base import StrayTransferError
 from kvkeep.tiers.pool.tier import PoolTier
 from tests.support.engine import HYBRID, LARGE, Engine, sequence
@@ -42,12 +41,12 @@ def timed_fetch(engine, store, tokens=TOKENS):
     return engine.fetch(store, tokens), time.monotonic() - start
 
 
-def hits_return(engine, store, tokens=TOKENS):
+def hits_return(engine, store, tokens=TOKENS, seconds=10):
     def hit():
         engine.save(store, tokens)
         return engine.fetch(store, tokens) == len(tokens) - 1
 
-    eventually(hit, 10)
+    eventually(hit, seconds)
 
 
 def costs_nothing(engine, store):
@@ -114,12 +113,33 @@ def test_a_frozen_pool_costs_one_deadline_and_leaves_the_disk_alone(server, engi
 def test_a_frozen_lender_costs_a_load_one_deadline(mooncake, engine):
     with open_store(mooncake.url) as store:
         hits_return(engine, store)
-        mooncake.lender.send_signal(signal.SIGSTOP)
+        mooncake.lenders[0].send_signal(signal.SIGSTOP)
         time.sleep(0.1)
         hit, seconds = timed_fetch(engine, store)
         assert (hit, seconds < 2 * TIMEOUT + SLACK) == (0, True)
-        mooncake.lender.send_signal(signal.SIGCONT)
+        mooncake.lenders[0].send_signal(signal.SIGCONT)
         hits_return(engine, store)
+
+
+def test_hits_return_from_the_other_lenders_while_one_stays_frozen(mooncake, engine):
+    with open_store(mooncake.url) as store:
+        hits_return(engine, store)
+        mooncake.add_lender()
+        mooncake.lenders[0].send_signal(signal.SIGSTOP)
+        time.sleep(0.1)
+        engine.start_save(store, sequence(65, 1))
+        assert engine.fetch(store, TOKENS) == 0
+        hits_return(engine, store, seconds=10 + 25)  # The master takes 10 s to give it up, and the client 60.
+        mooncake.lenders[0].kill()
+
+
+def test_hits_return_soon_after_all_connections_have_gone_silent(valkey, engine):
+    tokens = sequence(513)
+    with Relay(valkey.port) as relay, open_store(relay.url, timeout=3) as store:
+        hits_return(engine, store, tokens)
+        relay.silence()
+        assert engine.fetch(store, tokens) == 0
+        hits_return(engine, store, tokens)
 
 
 @pytest.mark.parametrize("delay", [0.45, 0.12], ids=["lookup", "load"])
@@ -218,7 +238,6 @@ def test_a_buffer_that_a_failed_transfer_may_still_write_to_is_never_used_again(
     with open_store(valkey.url) as store:
         engine.save(store, TOKENS[:17])
         monkeypatch.setattr(PoolTier, "read", stray_once)
-        monkeypatch.setattr(staging, "_abandoned", [])
         assert [engine.fetch(store, TOKENS[:17]) for _ in range(2)] == [0, 16]
 
 
@@ -243,6 +262,7 @@ def test_a_cluster_that_loses_a_node_under_traffic_serves_from_the_others(fault)
             return any(single.fetch(store, tokens) == 4 for tokens in survivors)
 
         eventually(some_hit, 15)
+        eventually(lambda: not store.lookup(keys := single.keys(sequence(65, 999))) and keys.miss == "rested")
         assert store.stats().faults["timeout"] <= 1
         getattr(cluster.nodes[0], "start" if fault == "kill" else "thaw")()
         eventually(lambda: all(b"cluster_state:ok" in node.ask("CLUSTER", "INFO") for node in cluster.nodes))

@@ -281,3 +281,11 @@ def test_on_an_accelerator(family, monkeypatch):
     model = tiny(family).to(torch.accelerator.current_accelerator())
     expected = [alone(model, prompt, NEW) for prompt in PROMPTS]
     under_pressure(model, PROMPTS, expected, least_size(model, 48) * 3 // 2, "ram", monkeypatch, tolerance=2e-3)
+
+
+def test_each_request_counts_once_though_it_was_prefetched():
+    with open_engine(tiny(), max_batch_size=1) as engine:
+        answers = engine.generate([ids(100), ids(100), ids(100, 1), ids(100, 2)], 1)
+        stats = engine.stats()
+    assert [done.miss for done in answers] == ["new", None, "new", "new"]
+    assert (stats.lookups, stats.missed_tokens) == (3, {"new": 3 * 96})

@@ -105,6 +105,22 @@ def test_nothing_is_awaited_that_cannot_come(config, valkey, log):
         assert finish(consumer, decode(consumer, prompt(100, 1), params)) == 100
 
 
+def test_a_producer_whose_pool_takes_nothing_promises_nothing_until_it_does_again(config, valkey):
+    with Rig(config, role="kv_producer", pool=valkey.url, tp=2) as rig:
+        seeds = iter(range(10_000))
+
+        def promised():
+            tokens = promise_of(rig, prompt(100, next(seeds)))["kvkeep_tokens"]
+            rig.settle()
+            return tokens
+
+        valkey.ask("CONFIG", "SET", "maxmemory-policy", "noeviction", "maxmemory", 1)
+        assert [promised() for _ in range(3)][1:] == [0, 0]
+        assert sum(count for name, count in rig.counts.items() if name.startswith("dropped_saves")) == 3
+        valkey.ask("CONFIG", "SET", "maxmemory", "1gb")
+        eventually(promised)
+
+
 def test_a_client_can_ask_why_its_request_missed(config, valkey):
     with Rig(config, pool=valkey.url, ram=0) as rig:
         for harm, reason in [("PING", "new"), ("PING", None), ("FLUSHALL", "evicted")]:

@@ -48,7 +48,7 @@ def without_passwords(text: str) -> str:
 
 
 def parse_pool_url(text: object) -> PoolUrl:
-    """All before the last `@` is credentials, so a password needs no escapes besides `%25` for a percent sign."""
+    """All before the last `@` is credentials, so few passwords need escapes besides `%25` for a percent sign."""
     if not isinstance(text, str) or not text.strip().isprintable():
         raise ValueError("it must be a URL, with no control characters")
     scheme, _, rest = text.strip().partition("://")
@@ -56,8 +56,12 @@ def parse_pool_url(text: object) -> PoolUrl:
     if scheme not in _PORTS:
         raise ValueError(f"it must start with {', '.join(name + '://' for name in _PORTS)}")
     credentials, _, rest = rest.rpartition("@")
+    if re.search(r"[?&]\w+=", credentials):
+        raise ValueError(
+            "it has an option before an @. Write @ as %40 in an option, and ? and & as %3F and %26 in a password"
+        )
     user, colon, password = credentials.partition(":")
-    if not colon:  # As valkey-cli reads it.
+    if not colon and "password_file=" not in rest:  # As valkey-cli reads it.
         user, password = "", user
     rest, _, query = rest.partition("?")
     hosts, _, database = rest.partition("/")

@@ -25,7 +25,7 @@ def wants_at(prompt: Prompt, length: int) -> list[Want]:
     return [(prompt, index, run) for index, group in enumerate(groups) for run in group.needed(length)]
 
 
-def whole_hit(pool: Pool, prompt: Prompt, *, tiers: bool = True) -> int:
+def whole_hit(pool: Pool, prompt: Prompt, *, tiers: bool = True, counts: bool = False) -> int:
     """The longest hit in whole pages, each of which may be on the device or in any tier."""
     layout = prompt.keys.layout
     length = limit = hit_limit(layout, len(prompt.tokens))
@@ -38,7 +38,8 @@ def whole_hit(pool: Pool, prompt: Prompt, *, tiers: bool = True) -> int:
     if length < limit and not pool.rules.only_full:  # Windows and states can continue beyond a hole.
         length = longest_hit(layout, [np.frombuffer(row, bool) for row in flags], limit)
     if length < limit and tiers and pool.copies.has_tiers:
-        return pool.copies.store.lookup(prompt.keys, held=length, on_device=[np.frombuffer(row, bool) for row in flags])
+        on_device = [np.frombuffer(row, bool) for row in flags]
+        return pool.copies.store.lookup(prompt.keys, held=length, on_device=on_device, counts=counts)
     return length
 
 
@@ -128,7 +129,8 @@ def _take_whole_hit(pool: Pool, prompt: Prompt, loading: Loading) -> tuple[int, 
     if pool.copies.has_tiers and loading != "none":
         start, timeout = time.monotonic(), pool.copies.store.settings.timeout
         pool.copies.await_prefetch(prompt)
-        length = whole_hit(pool, prompt)
+        prompt.keys.visit.miss = None
+        length = whole_hit(pool, prompt, counts=True)
         seconds = max(timeout - (time.monotonic() - start), timeout / 4)
         if (loaded := acquire(pool, wants_at(prompt, length), _live(pool), seconds, loading == "layered")) is not None:
             return length, loaded

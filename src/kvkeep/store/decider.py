@@ -47,6 +47,10 @@ class Decider:
     def open_lookups(self) -> int:
         return len(self._lookups.open)
 
+    @property
+    def saves_are_shared(self) -> bool:
+        return self._saves.are_shared
+
     def clear_ram(self) -> None:
         """Forget all that RAM holds, and all that saves in flight were going to add to it."""
         self._ram.clear()
@@ -62,11 +66,11 @@ class Decider:
             return self._loads.progressed(result)
         results = self._answers[result.job, type(result)]
         results.append(result)
-        if isinstance(result, Found | Loaded | Ended):
-            self.ledger.add(result.tally)
         if len(results) < self._ranks:
             return
         del self._answers[result.job, type(result)]
+        if isinstance(result, Found | Loaded | Ended):
+            self.ledger.add([result.tally for result in results])
         match result:
             case Found():
                 self._lookups.found(result.job, results)

@@ -139,6 +139,8 @@ class Ended:
 
     job: JobId
     tally: Tally
+    is_shared: bool = True
+    """False if a tier that others share went without some of it."""
 
 
 Job = LookupJob | LoadJob | SaveJob

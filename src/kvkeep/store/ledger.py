@@ -37,9 +37,11 @@ class Ledger:
             fields["job_seconds"][job] = Latency(latency.counts.copy(), latency.sums.copy())
         return Stats(**fields)
 
-    def add(self, tally: Tally) -> None:
-        for (name, label), count in tally.items():
-            getattr(self.stats, name)[label] += count
+    def add(self, tallies: Sequence[Tally]) -> None:
+        """What all the ranks have counted in one job."""
+        for name, label in {key for tally in tallies for key in tally}:
+            counts = [tally[name, label] for tally in tallies]
+            getattr(self.stats, name)[label] += max(counts) if name in ("rested", "dropped_saves") else sum(counts)
 
     def time(self, job: str, ticket: Ticket) -> None:
         if job not in self.stats.job_seconds:
@@ -63,9 +65,10 @@ class Ledger:
         if tokens < limit:
             self.miss(keys, cause or self._explain(keys, tokens, present), limit - tokens)
 
-    def load(self, keys: Keys, tokens: int, is_complete: bool, tallies: Sequence[Tally]) -> None:
-        if not is_complete:
-            self.miss(keys, first_fault(tallies) or "missing", tokens)
+    def load(self, keys: Keys, wanted: int, tokens: int, tallies: Sequence[Tally]) -> None:
+        if tokens < wanted:
+            self.miss(keys, first_fault(tallies) or "missing", wanted - tokens)
+        if not tokens:
             return
         sizes: Counter[str] = Counter()
         for tally in tallies:

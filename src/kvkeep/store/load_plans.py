@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from kvkeep.core.deadlines import allowance
-from kvkeep.core.hits import absent
+from kvkeep.core.hits import absent, longest_hit
 from kvkeep.core.keys import Keys
 from kvkeep.core.lease import Lease
 from kvkeep.core.placement import Span, place
@@ -26,7 +26,8 @@ class _Loading:
     lease: Lease
     entries: list[Entry]
     keys: Keys
-    tokens: int
+    spans: Sequence[Span]
+    tokens: int | None
     progress: Counter[int] = field(default_factory=Counter)
     """By stage, the ranks that have it."""
 
@@ -46,7 +47,10 @@ class LoadPlans:
         *,
         layered: bool = False,
     ) -> Load:
-        """Fill the device pages of `spans`, from RAM where it has them. That spares computing `tokens`."""
+        """Fill the device pages of `spans`, from RAM where it has them.
+
+        An engine that will use all of it or none says how many `tokens` that is.
+        """
         books = self._books
         cells = books.cells(keys, spans)
         use = books.uses.describe(keys, cells)
@@ -69,7 +73,7 @@ class LoadPlans:
         ticket.ram_share = 1 - _size(keys, [read.span for read in from_tiers]) / max(size, 1)
         if layered and from_ram and not from_tiers:  # A record that is yet to be read may yet be damaged.
             ticket.stages = stage_count(keys.layout, max(entry.size for entry in entries))
-        self.open[ticket.id] = _Loading(ticket, lease, entries, keys, tokens or _tokens(keys, spans))
+        self.open[ticket.id] = _Loading(ticket, lease, entries, keys, tuple(spans), tokens)
         used = tuple(cell[0] for cell in cells) if books.lower_tiers else ()
         told = use if books.lower_tiers else None
         books.outbox.append(LoadJob(ticket.id, seconds, tuple(from_ram), tuple(from_tiers), used, told, ticket.stages))
@@ -92,7 +96,9 @@ class LoadPlans:
         ticket.complete = all(result.complete for result in results)
         tiers = {tier for result in results for name, tier in result.tally if name == "loaded_bytes"}
         ticket.tiers = tuple(tier for tier in TIERS if tier in tiers)
-        books.ledger.load(state.keys, state.tokens, ticket.complete, [result.tally for result in results])
+        wanted = state.tokens or _tokens(state.keys, state.spans)
+        usable = wanted if ticket.complete else 0 if state.tokens else _usable(state, wanted)
+        books.ledger.load(state.keys, wanted, usable, [result.tally for result in results])
         books.ledger.time("load", ticket)
         ticket.done = True
         books.ram.release(state.entries)
@@ -110,3 +116,16 @@ def _tokens(keys: Keys, spans: Sequence[Span]) -> int:
         if isinstance(groups[span.group].retention, Full):
             full[span.group] += len(span.pages) * groups[span.group].page_tokens
     return max(full.values() or [span.run.stop * groups[span.group].page_tokens for span in spans], default=0)
+
+
+def _usable(state: _Loading, wanted: int) -> int:
+    """How many of the wanted tokens an incomplete load spares. The device has the pages that were not asked for."""
+    layout, present = state.keys.layout, [pages.copy() for pages in state.ticket.present]
+    end = max(span.run.stop * layout.groups[span.group].page_tokens for span in state.spans)
+    for index, (group, pages) in enumerate(zip(layout.groups, present, strict=True)):
+        for run in group.needed(end - end % group.page_tokens):
+            pages[run.start : run.stop] = True
+        for span in state.spans:
+            if span.group == index:
+                pages[span.first : span.run.stop] = state.ticket.present[index][span.first : span.run.stop]
+    return min(max(wanted - (end - longest_hit(layout, present, end)), 0), wanted - 1)

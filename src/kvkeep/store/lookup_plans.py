@@ -23,6 +23,7 @@ class _Looking:
     held: int
     awaited: int
     is_patient: bool
+    counts: bool
 
 
 class LookupPlans:
@@ -38,6 +39,7 @@ class LookupPlans:
         on_device: Sequence[Present] = (),
         awaited: int = 0,
         is_patient: bool = False,
+        counts: bool = True,
     ) -> Lookup:
         """Find the longest reusable length. The engine can already continue at `held`, so those pages count too.
 
@@ -47,7 +49,7 @@ class LookupPlans:
         books.uses.begin(keys, is_lookup=True)
         ticket = Lookup(next(books.ids), books.timeout if seconds is None else seconds)
         limit = hit_limit(keys.layout, len(keys))
-        state = _Looking(ticket, keys, len(keys), absent(keys.layout, limit), [], held, awaited, is_patient)
+        state = _Looking(ticket, keys, len(keys), absent(keys.layout, limit), [], held, awaited, is_patient, counts)
         for present, flags in zip(state.present, on_device, strict=False):
             present |= flags
         for index, (group, present) in enumerate(zip(keys.layout.groups, state.present, strict=True)):
@@ -76,7 +78,7 @@ class LookupPlans:
         ticket.tokens, ticket.done = longest_hit(layout, state.present, hit_limit(layout, state.length)), True
         is_short = ticket.tokens < state.awaited
         ticket.is_early = is_short and state.is_patient and bool(state.holes) and not fault
-        if not ticket.is_early:
+        if state.counts and not ticket.is_early:
             cause = fault or ("not_handed_over" if is_short else None)
             self._books.ledger.lookup(state.keys, state.length, state.held, ticket.tokens, state.present, cause)
             self._books.ledger.time("lookup", ticket)

@@ -42,4 +42,6 @@ class LookupRun(Run):
                 for run, ref, _ in pieces:
                     if ref is not None:
                         present[run.start : run.stop] = True
-            self._pages[tier.name] = sum(map(np.count_nonzero, flags))
+            self._pages[tier.name] = found = sum(map(np.count_nonzero, flags))
+            if tier.is_degraded and found < sum(map(len, flags)):
+                self._goes_without(tier.name)

@@ -133,6 +133,7 @@ class RamIndex:
             for key in keys:
                 for other in pointers[key]:
                     if other is not entry and other.chunk.keys[-1] == key and other.chunk.keys[0] in keys:
+                        self._ranking.inherit(entry, other)
                         self.remove(other)
 
     def remove(self, entry: Entry) -> None:

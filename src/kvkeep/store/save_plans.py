@@ -37,6 +37,8 @@ class SavePlans:
     def __init__(self, books: Books) -> None:
         self._books = books
         self.open: dict[JobId, _Saving] = {}
+        self.are_shared = True
+        """False if the save that ended last did not reach the pool."""
         self._queued = 0
 
     def save(self, keys: Keys, spans: Sequence[Span], lease: Lease, *, prefix: bool = True) -> Save:
@@ -128,6 +130,7 @@ class SavePlans:
         state.ticket.visible = state.ticket.ended = True
         self._queued -= state.ticket.size
         books.ram.release(state.entries)
+        self.are_shared = all(result.is_shared for result in results)
         is_dropped = any(name == "dropped_saves" for result in results for name, _ in result.tally)
         state.fate.reason = "save_dropped" if is_dropped or (state.skips_ram and not books.lower_tiers) else "evicted"
         books.ledger.time("save", state.ticket)

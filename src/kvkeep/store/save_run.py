@@ -79,6 +79,7 @@ class SaveRun(CopyRun):
 
     def _is_usable(self, watched: WatchedTier) -> bool:
         if not (usable := watched.writes.available()):
+            self._failed.add(watched)
             self._goes_without(watched.tier.name)
         return usable
 
@@ -143,7 +144,8 @@ class SaveRun(CopyRun):
     def _ended(self) -> None:
         if self._dropped:
             self._count("dropped_saves", self._dropped)
-        self._report(Ended(self._job.id, self._counted()))
+        is_shared = self._dropped != "timeout" and not any(watched.tier.is_shared for watched in {*self._failed})
+        self._report(Ended(self._job.id, self._counted(), is_shared))
 
 
 def _pad(payload: Bytes, size: int) -> Bytes:

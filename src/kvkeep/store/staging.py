@@ -12,9 +12,6 @@ from kvkeep.tiers.base import StrayTransferError
 _SIZE = 128 << 20
 """Enough for a disk's readers to hold a record of 8 MiB each. Only as much as they have held at once is resident."""
 
-_abandoned: list[Bytes] = []
-"""Memory that a transfer may still write to stays mapped, and is never used again."""
-
 
 class Staging:
     def __init__(self, pinning: Pinning) -> None:
@@ -34,10 +31,8 @@ class Staging:
                     raise TimeoutError("no staging memory became free")
             memory, extents = self._memory, self._extents
         try:
-            buffer = memory.view(offset, size, pinner) if size == share else allocate(size)
-            yield buffer
-        except StrayTransferError:
-            _abandoned.append(buffer)
+            yield memory.view(offset, size, pinner) if size == share else allocate(size)
+        except StrayTransferError:  # This memory is never used again.
             with self._freed:
                 if memory is self._memory and size == share:
                     self._memory, self._extents = HostMemory(_SIZE, self._pinning), Extents(_SIZE)

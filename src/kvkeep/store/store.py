@@ -68,12 +68,13 @@ class Store:
         """False after `close`, and in a forked child, which has none of the store's threads."""
         return not self._closed and self._pid == os.getpid()
 
-    def lookup(self, keys: Keys, *, held: int = 0, on_device: Sequence[Present] = ()) -> int:
+    def lookup(self, keys: Keys, *, held: int = 0, on_device: Sequence[Present] = (), counts: bool = True) -> int:
         """The longest length from which the sequence can continue, with at least one token left to compute.
 
         `on_device` flags, for each group, the pages that need not be loaded, wherever in the sequence they lie.
         Pass `held` if the device can already continue at that length. A lookup leases nothing, and takes at most
         three quarters of `timeout` beyond the time that it gives saves of the same prefix for their bytes.
+        Pass `counts=False` if the request will be looked up again, to keep it out of the counters.
         """
         timeout = self.settings.timeout
         self._check_open()
@@ -81,7 +82,7 @@ class Store:
             start = time.monotonic()
             self._wait_for_saves(keys, held, timeout / 2)
             seconds = max(timeout * 3 / 4 - (time.monotonic() - start), timeout / 4)
-            ticket = self._submit(lambda: self._decider.lookup(keys, held, seconds, on_device), None)
+            ticket = self._submit(lambda: self._decider.lookup(keys, held, seconds, on_device, counts=counts), None)
         self.wait(ticket)
         return ticket.tokens
 

@@ -39,8 +39,8 @@ class Uses:
         request, hints, groups = self.begin(keys), keys.hints, keys.layout.groups
         tokens, now = keys.layout.chunk_tokens(self._chunk_tokens), time.time()
         keep_for, keep_tokens = hints.keep_for, hints.keep_tokens
-        if keys.visit.is_suspended and not keep_for:
-            keep_for = _SUSPENDED_SECONDS
+        if keys.visit.is_suspended and (keep_for < _SUSPENDED_SECONDS or keep_tokens):
+            keep_for, keep_tokens = _SUSPENDED_SECONDS, None
         stride, chain = tokens // keys.layout.key_tokens, keys.chain
         is_full = [isinstance(group.retention, Full) for group in groups]
         # Of a long sequence, windows and states keep only the end, so they count only in a model with nothing else.

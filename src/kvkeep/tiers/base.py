@@ -11,7 +11,7 @@ from kvkeep.tiers.record import Header
 
 
 class StrayTransferError(OSError):
-    """A read has failed, and may still write to its buffer."""
+    """A read has failed, and may still write to its buffer. Whoever raises this keeps the buffer mapped that long."""
 
 
 class Pages(NamedTuple):
@@ -43,6 +43,10 @@ class Tier(Protocol):
     """Whether all ranks reach the same one, wherever they run."""
     threads: tuple[int, int]
     """How many reads, and how many writes, suit it at once."""
+
+    @property
+    def is_degraded(self) -> bool:
+        """Whether a part of it is down, so that it may have more than `locate` finds."""
 
     def locate(self, runs: Sequence[Pages]) -> list[list[Piece[Ref]]]:
         """For each run, the records that seem to hold its pages, and the holes. Pages count from the run's start."""

@@ -176,7 +176,7 @@ class SchedulerSide:
             self._wind_up(track)
         miss = track and (track.keys.miss if track.keys is not None else "uncacheable")
         log.debug("Request %s has ended. Its miss: %s.", request.request_id, miss)
-        reply = self._handoff.promise(request, track)
+        reply = self._handoff.promise(request, track if self._decider.saves_are_shared else None)
         return {**(reply or {}), "kvkeep_miss": miss} if transfer_params(request).get("kvkeep_explain") else reply
 
     @property

@@ -15,7 +15,7 @@ class Keeper:
         self._backend = backend
         self._label = label
         self._checked, self._closed = threading.Event(), threading.Event()
-        self._problem: OSError | None = TimeoutError("it does not answer")
+        self.problem: OSError | None = TimeoutError("it does not answer")
         self._speaks = False
         self._thread = threading.Thread(target=self._watch, name="kvkeep-pool", daemon=True)
         self._thread.start()
@@ -23,7 +23,7 @@ class Keeper:
     def first_check(self, seconds: float) -> None:
         """Raises a RefusedError. Any other problem may pass, so it is only logged."""
         self._checked.wait(seconds)
-        problem = self._problem
+        problem = self.problem
         if isinstance(problem, RefusedError):
             raise problem
         self._speaks = True
@@ -52,7 +52,7 @@ class Keeper:
             self._closed.wait(_CHECK_SECONDS)
 
     def _note(self, problem: OSError | None) -> None:
-        before, self._problem = self._problem, problem
+        before, self.problem = self.problem, problem
         self._checked.set()
         if not self._speaks or self._closed.is_set():
             return

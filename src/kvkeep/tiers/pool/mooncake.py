@@ -7,12 +7,13 @@ import socket
 import threading
 import time
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Sized
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from kvkeep.core.deadlines import allowance
 from kvkeep.errors import SettingsError
 from kvkeep.host.memory import Bytes, allocate
 from kvkeep.host.pool_url import PoolUrl
@@ -27,6 +28,7 @@ _GONE = (-703, -704, -707)
 """Not complete yet, not found, and read for longer than its lease."""
 
 _POINTER_BYTES = 4 << 20
+_POINTER_SECONDS = 0.001
 _NAMES_A_CALL = 2048
 _EVICTION_WAITS = (0.02, 0.05, 0.1, 0.2)
 """A full master refuses a value, and only then makes room."""
@@ -35,6 +37,9 @@ _SETUP_SPACING = 100
 """Set-ups that fail may hold the GIL for one part of the time in this many."""
 _LATE_SECONDS = 30.0
 """The client waits until every part of a transfer has ended, but gives up after 60 s without cancelling them."""
+
+_in_limbo: list[Bytes] = []
+"""The buffers of such transfers stay mapped."""
 
 
 class Mooncake:
@@ -54,9 +59,10 @@ class Mooncake:
         self._registered: dict[int, weakref.finalize[Any, Any]] = {}
         self._spare: list[Bytes] = []
         # The client spins while it waits for a transfer, so several calls at once would starve its own threads.
-        self._get = Convoy(partial(self._transfer, "batch_get_into"))
-        self._put = Convoy(partial(self._transfer, "batch_put_from"))
-        self._point = Convoy(self._upsert)
+        self._get = Convoy(partial(self._transfer, "batch_get_into"), self._allowed_for_records)
+        self._put = Convoy(partial(self._transfer, "batch_put_from"), self._allowed_for_records)
+        self._get_pointers = Convoy(self._get_batches, self._allowed_for_pointers)
+        self._put_pointers = Convoy(self._upsert, self._allowed_for_pointers)
 
     def check(self) -> None:
         """The client's `setup` holds the GIL, so it is called only when the master has just been seen to work."""
@@ -77,12 +83,12 @@ class Mooncake:
     def get_pointers(self, names: Sequence[str]) -> list[bytes | None]:
         present = [name for name, is_there in zip(names, self.has(names), strict=True) if is_there]
         with self._using():
-            values = [value for batch in _batches(present) for value in self.client.get_batch(batch)]
-        return list(map(dict(zip(present, values, strict=False)).get, names))
+            values = self._get_pointers(present) if present else {}
+        return list(map(values.get, names))
 
     def put_pointers(self, names: Sequence[str], values: Sequence[bytes]) -> None:
         with self._using():
-            _checked([self._point(dict(zip(names, values, strict=True)))])
+            _checked([self._put_pointers(dict(zip(names, values, strict=True)))])
 
     def has(self, names: Sequence[str]) -> list[bool]:
         with self._using():
@@ -94,14 +100,11 @@ class Mooncake:
     def get_into(self, name: str, buffer: Bytes) -> int:
         with self._using():
             self.register(buffer)
-            start = time.monotonic()
             size = self._get((name, buffer))
         if size in _GONE:
             raise MissingRecordError("it has been evicted")
         if size == _TOO_SMALL:
             raise RecordError("it is longer than its pointer says")
-        if size == _TRANSFER_FAILED and time.monotonic() - start > _LATE_SECONDS:
-            raise StrayTransferError("Mooncake gave up on a transfer")
         return _checked([size])[0]
 
     def put(self, name: str, head: bytes, payload: Bytes) -> None:
@@ -141,7 +144,7 @@ class Mooncake:
                     self._shut_down()
 
     def _shut_down(self) -> None:
-        for convoy in (self._get, self._put, self._point):
+        for convoy in (self._get, self._put, self._get_pointers, self._put_pointers):
             convoy.close()
         for registration in list(self._registered.values()):
             registration()
@@ -150,16 +153,40 @@ class Mooncake:
             self.client.close()
 
     def _transfer(self, call: str, records: list[tuple[str, Bytes]]) -> list[int]:
+        """Given one name twice, the client fills one buffer and reports both, so a repeat starts another call."""
+        seen: set[str] = set()
+        for at, (name, _) in enumerate(records):
+            if name in seen:
+                return self._transfer(call, records[:at]) + self._transfer(call, records[at:])
+            seen.add(name)
         names, buffers = zip(*records, strict=True)
-        addresses = [buffer.ctypes.data for buffer in buffers]
-        return list(getattr(self.client, call)(list(names), addresses, list(map(len, buffers))))
+        addresses, start = [buffer.ctypes.data for buffer in buffers], time.monotonic()
+        with self._using(probing=True):
+            codes = list(getattr(self.client, call)(list(names), addresses, list(map(len, buffers))))
+        if _TRANSFER_FAILED in codes and time.monotonic() - start > _LATE_SECONDS:
+            _in_limbo.extend(buffers)
+            raise StrayTransferError("Mooncake gave up on a transfer")
+        return codes
+
+    def _get_batches(self, groups: list[list[str]]) -> list[dict[str, bytes]]:
+        names = list({name for group in groups for name in group})
+        with self._using(probing=True):
+            values = [value for batch in _batches(names) for value in self.client.get_batch(batch)]
+        return [dict(zip(names, values, strict=False))] * len(groups)
 
     def _upsert(self, groups: list[dict[str, bytes]]) -> list[int]:
         pointers = {name: value for group in groups for name, value in group.items()}
         batches = zip(_batches(list(pointers)), _batches(list(pointers.values())), strict=True)
+        with self._using(probing=True):
+            codes = {self.client.upsert_batch(*batch) for batch in batches}
         # Other codes mean that another client is setting the same pointer.
-        codes = {self.client.upsert_batch(*batch) for batch in batches} & {_NO_SPACE, _TRANSFER_FAILED, _NO_MASTER}
-        return [min(codes, default=0)] * len(groups)
+        return [min(codes & {_NO_SPACE, _TRANSFER_FAILED, _NO_MASTER}, default=0)] * len(groups)
+
+    def _allowed_for_records(self, records: list[tuple[str, Bytes]]) -> float:
+        return allowance(self._patience, sum(len(buffer) for _, buffer in records))
+
+    def _allowed_for_pointers(self, groups: Sequence[Sized]) -> float:
+        return self._patience + sum(map(len, groups)) * _POINTER_SECONDS
 
     def _greet(self) -> str:
         """This host's address towards the master. The system connects to a frozen master too, but never hangs up."""
@@ -225,10 +252,8 @@ class Mooncake:
         if buffer is None or len(buffer) < size:
             buffer = allocate(size)
             self.register(buffer)
-        try:
-            yield buffer
-        finally:
-            self._spare.append(buffer)
+        yield buffer
+        self._spare.append(buffer)  # After a failure, a transfer may still be reading it.
 
 
 def _client_class() -> Any:

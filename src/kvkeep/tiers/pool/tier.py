@@ -32,6 +32,10 @@ class PoolTier:
         self._keeper = keeper
         self._prefix = f"{prefix}:{FORMAT}:"
 
+    @property
+    def is_degraded(self) -> bool:
+        return self._keeper.problem is not None
+
     def locate(self, runs: Sequence[Pages]) -> list[list[Piece[Ref]]]:
         """Two round trips: one for the pointers of all pages, and one for the records that they name."""
         values = iter(self.backend.get_pointers([name for run in runs for name in self._pointer_names(*run)]))

@@ -10,7 +10,14 @@ from socket import SHUT_RDWR
 from typing import Any
 
 import redis
-from redis.exceptions import AuthenticationError, InvalidResponse, OutOfMemoryError, RedisError, ResponseError
+from redis.exceptions import (
+    AuthenticationError,
+    InvalidResponse,
+    NoPermissionError,
+    OutOfMemoryError,
+    RedisError,
+    ResponseError,
+)
 
 from kvkeep.errors import SettingsError
 from kvkeep.host.pool_url import Address, PoolUrl
@@ -74,10 +81,13 @@ class Node:
                     connection.disconnect()
 
     def close(self) -> None:
+        self._is_closed = True
+        self._hang_up()
+
+    def _hang_up(self) -> None:
         with self._lock:
-            self._is_closed = True
-            for connection in self._idle:
-                connection.disconnect()
+            while self._idle:
+                self._idle.pop().disconnect()
             for connection in self._busy:  # Their threads wake up, and close them.
                 with contextlib.suppress(OSError, AttributeError):
                     connection._get_socket().shutdown(SHUT_RDWR)
@@ -101,6 +111,7 @@ class Node:
     def _fault(self, error: Exception) -> OSError:
         """A server's own words are left out where they could quote the command that had the password."""
         self._is_down = True
+        self._hang_up()  # After a failover behind one address, each of them would stay silent until its timeout.
         cause = error.__cause__ or error.__context__
         if isinstance(error, AuthenticationError):
             given = self._url.password or "password_file" in self._url.options
@@ -109,6 +120,12 @@ class Node:
         if isinstance(cause, ssl.SSLCertVerificationError):
             hint = "Name its authority's file, as in valkeys://host?ssl_ca_certs=ca.pem"
             return RefusedError(f"the certificate of {self.address} is not trusted: {cause.verify_message}. {hint}")
+        if self._url.uses_tls and isinstance(cause, ssl.SSLError | ConnectionResetError | BrokenPipeError):
+            is_alert = "ALERT" in str(getattr(cause, "reason", ""))  # The server's reset can overtake its alert.
+            text = f"{self.address} ends the TLS session; if it wants a certificate, give ssl_certfile and ssl_keyfile"
+            return RefusedError(text) if is_alert else ConnectionError(text)
+        if isinstance(error, NoPermissionError):
+            return RefusedError(f"{self.address} does not let this user PING or SELECT")
         if isinstance(error, InvalidResponse) or "unknown command" in str(error):
             return RefusedError(f"{self.address} is not a Valkey or Redis server, or wants TLS (valkeys://)")
         if isinstance(error, ResponseError):
@@ -144,17 +161,28 @@ def refusal(error: ResponseError) -> OSError:
 
 
 def check_files(url: PoolUrl) -> None:
-    for option in ("password_file", "ssl_ca_certs", "ssl_certfile", "ssl_keyfile"):
+    for option, path in _files(url).items():
         try:
-            if option in url.options:
-                Path(url.options[option]).expanduser().open("rb").close()
+            path.open("rb").close()
         except OSError as error:
             raise SettingsError(f"pool: its {option} cannot be read ({error.strerror})") from None
+    files, context = _files(url), ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    try:
+        if "ssl_ca_certs" in files:
+            context.load_verify_locations(files["ssl_ca_certs"])
+        if "ssl_certfile" in files:
+            context.load_cert_chain(files["ssl_certfile"], files.get("ssl_keyfile"), password="")
+    except ssl.SSLError:
+        raise SettingsError("pool: its ssl files must be PEM certificates, and their key with no passphrase") from None
+
+
+def _files(url: PoolUrl) -> dict[str, Path]:
+    return {name: Path(path).expanduser() for name, path in url.options.items() if name.endswith(("file", "certs"))}
 
 
 def _connection(address: Address, url: PoolUrl, patience: float) -> Any:
     """The files are read for each connection, so that passwords and certificates can be rotated."""
-    files = {name: Path(path).expanduser() for name, path in url.options.items() if name.endswith(("file", "certs"))}
+    files = _files(url)
     password = files.pop("password_file").read_bytes().rstrip(b"\r\n") if "password_file" in files else url.password
     kind: Any = redis.SSLConnection if url.uses_tls else redis.Connection
     return kind(
