@@ -43,7 +43,9 @@ def test_the_wheel_is_pure_python_and_typed(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", ["README.md", "docs/store.md", "docs/engines.md", "docs/jax.md", "docs/metrics.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/store.md", "docs/engines.md", "docs/jax.md", "docs/metrics.md", "docs/operating.md"]
+)
 def test_the_examples_in_the_docs_run(page, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     (code,) = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
