@@ -67,6 +67,13 @@ def test_adaptive_is_never_far_behind(shape, blocks):
     assert max(lru, arc) - 0.015 < adaptive <= optimal
 
 
+@pytest.mark.slow
+def test_adaptive_follows_a_change_in_the_traffic():
+    """With its lasting memory alone, it is nearly two points behind here."""
+    lru, arc, adaptive = rates(traffic.shifting(4000, seed=7), 1000)
+    assert adaptive > max(lru, arc) - 0.005
+
+
 @pytest.mark.parametrize("policy", POLICIES)
 def test_no_block_outlasts_its_prefix_whatever_the_hints(policy):
     tier, rng, parents = Tier(policy, 150), random.Random(0), {}

@@ -19,12 +19,12 @@ from kvkeep.eviction.history import History, Stretch
 from kvkeep.eviction.policy import UNKNOWN, Forecast, Part
 from kvkeep.eviction.survival import BINS, DOUBT, hazards, worth_table, worths_at
 
-_MEMORY = 8192
-"""Requests after which an observation counts half, so that the policy follows a change in the traffic."""
+_MEMORIES = np.array([8192, 256])
+"""Requests after which an observation counts half: in the lasting memory, and in the recent one."""
 _PACE = 2048
 """Each request moves the clock by the new bytes of an average one among this many. People do not return any sooner
 because somebody else sent a long prompt."""
-_FIT_REQUESTS, _FIT_BLOCKS = 32, 4096
+_FIT_REQUESTS, _FIT_BLOCKS = 32, 1024
 """The least traffic between two fits, which pays for them. The first few come after fewer blocks."""
 _SCALES = 11
 
@@ -53,7 +53,8 @@ class Adaptive:
         self._capacity = max(capacity, 1)
         self._history = History(self._capacity)
         self._kinds = {(0, 0, 0, 0): UNKNOWN}
-        self._reuses, self._waits = np.zeros((0, BINS)), np.zeros((0, BINS))
+        self._counts = np.zeros((len(_MEMORIES), 2, 0, BINS))
+        """For each memory, the reuses and the waits, by kind and age."""
         self._table = np.zeros((1, BINS + 1))
         self._fresh = [0.0]
         """The table at age 0."""
@@ -129,16 +130,15 @@ class Adaptive:
     def _fit_if_due(self, blocks: int, clock: int) -> None:
         self._unfitted_requests += 1
         self._unfitted_blocks += blocks
-        cost = min(8 * self._requests, _FIT_BLOCKS) + len(self._history) // 16
+        cost = min(8 * self._requests, max(_FIT_BLOCKS, 4 * len(self._kinds))) + len(self._history) // 16
         if self._unfitted_requests < _FIT_REQUESTS or self._unfitted_blocks < cost:
             return
-        reuses, waits = self._history.news(clock, len(self._kinds))
-        fading = 0.5 ** (self._unfitted_requests / _MEMORY)
-        reuses[: len(self._reuses)] += self._reuses * fading
-        waits[: len(self._waits)] += self._waits * fading
-        self._reuses, self._waits = reuses, waits
-        has_evidence = reuses.sum() >= DOUBT
-        self._table = worth_table(hazards(np.array(list(self._kinds)), reuses, waits)) * has_evidence
+        counts = np.array([self._history.news(clock, len(self._kinds))] * len(_MEMORIES))
+        fading = 0.5 ** (self._unfitted_requests / _MEMORIES)
+        counts[:, :, : self._counts.shape[2]] += self._counts * fading[:, None, None, None]
+        self._counts = counts
+        has_evidence = counts[0, 0].sum() >= DOUBT
+        self._table = worth_table(hazards(np.array(list(self._kinds)), *counts)) * has_evidence
         self._fresh, self._rows = self._table[:, 0].tolist(), list(range(len(self._table)))
         self._unfitted_requests = self._unfitted_blocks = 0
 

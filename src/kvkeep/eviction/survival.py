@@ -20,6 +20,7 @@ _NEAR, _AROUND = np.exp(-0.5 * (_DISTANCES / 0.7) ** 2), np.exp(-0.5 * (_DISTANC
 
 DOUBT = 5.0
 """The reuses that it takes to move an estimate half of the way from what was assumed to what was seen."""
+_RECENT_DOUBT = 15.0
 
 
 def age_bin(ages: Floats) -> Ints:
@@ -36,22 +37,30 @@ def exposure(kinds: Ints, ages: Floats, weights: Floats, count: int) -> Floats:
     return np.asarray(beyond + np.bincount(cells, weights * parts, count * BINS).reshape(shape), np.float64)
 
 
-def hazards(traits: Ints, reuses: Floats, waits: Floats) -> Floats:
+def hazards(traits: Ints, lasting: Floats, recent: Floats) -> Floats:
     """Reuses for each wait through a bin, by kind: a common curve, times a curve for each of the kind's traits.
 
     Each trait explains what those before it have left. Its curve stays near 1 until the evidence moves it, so one that
-    says nothing about this traffic does little harm.
+    says nothing about this traffic does little harm. The `recent` reuses and waits then correct the `lasting` ones in
+    the same way, which follows a change in the traffic at little cost while there is none.
     """
     # At ages that nothing has reached yet, a small chance is assumed.
-    common = (reuses.sum(0) @ _NEAR + 0.02) / (waits.sum(0) @ _NEAR + 1)
+    common = (lasting[0].sum(0) @ _NEAR + 0.02) / (lasting[1].sum(0) @ _NEAR + 1)
     rates = np.tile(common, (len(traits), 1))
     for column in traits.T:
-        member = np.equal.outer(np.arange(column.max() + 1), column).astype(np.float64)
-        seen, expected = member @ reuses, member @ (rates * waits)
-        level = (seen.sum(1, keepdims=True) + DOUBT) / (expected.sum(1, keepdims=True) + DOUBT)
-        rates *= (level * (seen @ _AROUND + DOUBT) / (level * expected @ _AROUND + DOUBT))[column]
+        rates *= _correction(column, lasting[0], rates * lasting[1], DOUBT)
     rates[UNKNOWN] = common
+    for column in (np.zeros(len(traits), np.int64), *traits.T):
+        rates *= _correction(column, recent[0], rates * recent[1], _RECENT_DOUBT)
     return np.asarray(np.maximum(rates, 1e-9))
+
+
+def _correction(trait: Ints, reuses: Floats, forecast: Floats, doubt: float) -> Floats:
+    """For each kind and bin: the reuses of all kinds with the same value of a trait, over those that were forecast."""
+    member = np.equal.outer(np.arange(trait.max() + 1), trait).astype(np.float64)
+    seen, expected = member @ reuses, member @ forecast
+    level = (seen.sum(1, keepdims=True) + doubt) / (expected.sum(1, keepdims=True) + doubt)
+    return np.asarray((level * (seen @ _AROUND + doubt) / (level * expected @ _AROUND + doubt))[trait])
 
 
 def worth_table(rates: Floats) -> Floats:
