@@ -1,12 +1,18 @@
 """Faults that reach the index and the cap as well as the records."""
 
 import contextlib
+import errno
 import os
 import sqlite3
+from unittest.mock import Mock
 
 import pytest
 
 from kvkeep import Store
+from kvkeep.operations.removal import remove_index
+from kvkeep.tiers.disk import recovery, tier
+from kvkeep.tiers.disk.database import Database
+from kvkeep.tiers.disk.folder import Folder
 from tests.support.engine import FULL, Engine, sequence
 from tests.support.faults import eventually, records, run_python
 
@@ -90,3 +96,43 @@ def test_requests_go_on_when_not_even_the_index_can_grow_and_saving_resumes(disk
     """
     filled(disk)
     assert run_python(code, disk)[0] == "0 64\n" * 5
+
+
+def listed(disk):
+    with contextlib.closing(sqlite3.connect(disk / "kvkeep-index-1.sqlite")) as index:
+        return index.execute("SELECT count(*) FROM records").fetchone()[0]
+
+
+def test_an_empty_index_that_another_process_left_is_filled_by_a_running_store(disk):
+    filled(disk)
+    with Store(disk=disk, ram=0, chunk_tokens=16) as store:
+        remove_index(Folder(disk))
+        with contextlib.closing(Database(Folder(disk), 4 << 20, 2)) as other, other.reading():
+            pass  # As a process that looks one prompt up, and is killed.
+        Engine(FULL).save(store, sequence(17, 1))
+    assert listed(disk) == len(records(disk)) == 5
+
+
+def test_an_index_that_is_removed_while_it_is_rebuilt_is_rebuilt_again(disk, monkeypatch):
+    filled(disk)
+
+    def interrupted(folder, database):
+        monkeypatch.setattr(tier, "reconcile", recovery.reconcile)
+        recovery.reconcile(folder, database)
+        remove_index(folder)
+
+    monkeypatch.setattr(tier, "reconcile", interrupted)
+    with Store(disk=disk, ram=0, chunk_tokens=16) as store:
+        Engine(FULL).save(store, sequence(17, 1))
+    assert listed(disk) == len(records(disk)) == 5
+
+
+@pytest.mark.parametrize("code", [errno.EMFILE, errno.ENFILE, errno.ENOMEM])
+def test_a_rebuild_that_runs_out_of_descriptors_or_memory_removes_no_record(disk, monkeypatch, code):
+    filled(disk)
+    remove_index(Folder(disk))
+    with monkeypatch.context() as patch:
+        patch.setattr(recovery, "inspect", Mock(side_effect=OSError(code, os.strerror(code))))
+        Store(disk=disk, ram=0).close()
+    with Store(disk=disk, ram=0) as store:
+        assert Engine(FULL).fetch(store, TOKENS) == 64

@@ -95,6 +95,8 @@ class Database:
             link.lock.release()
 
     def _connect(self, link: _Link) -> None:
+        if link.connection is not None:  # Whoever has replaced the index may not live to fill it.
+            self.in_step = False
         link.drop()
         self._folder.create()
         with self._folder.locked(self._timeout):

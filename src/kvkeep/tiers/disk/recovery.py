@@ -1,5 +1,6 @@
 """Bring the index in step with the files, which are the truth."""
 
+import errno
 import os
 
 from kvkeep.tiers.base import Ref
@@ -50,7 +51,9 @@ def _adopt(folder: Folder, index: Index, name: bytes) -> None:
         header = inspect(folder, name)
     except NewerFormatError:
         index.add_foreign(Ref(name, os.path.getsize(path)))
-    except (RecordError, OSError):
+    except (RecordError, OSError) as error:
+        if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):
+            raise  # That says nothing about the file.
         remove(path)
     else:
         index.set_clock(index.clock() + header.size)

@@ -59,14 +59,18 @@ class DiskTier:
             with self._database.writing():  # Notices an index that was deleted or replaced.
                 if self._database.in_step:
                     return
-            self._folder.create()
-            with self._folder.locked(self._timeout):
-                if self._folder.read_cap() is None:
-                    self._folder.write_cap(self._cap)
-            reconcile(self._folder, self._database)
-            while self._trim():
-                self._database.shrink()
-            self._database.in_step = True
+            self._database.in_step = True  # First, so that losing the index meanwhile clears it again.
+            try:
+                self._folder.create()
+                with self._folder.locked(self._timeout):
+                    if self._folder.read_cap() is None:
+                        self._folder.write_cap(self._cap)
+                reconcile(self._folder, self._database)
+                while self._trim():
+                    self._database.shrink()
+            except BaseException:
+                self._database.in_step = False
+                raise
 
     def locate(self, runs: Sequence[Pages]) -> list[list[Piece[Ref]]]:
         with self._database.reading() as index:
