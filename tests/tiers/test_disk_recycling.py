@@ -3,11 +3,13 @@
 import errno
 import fcntl
 import os
+import signal
 
 import pytest
 
-from kvkeep import Store
+from kvkeep import Store, operations
 from kvkeep.tiers.disk import tier
+from kvkeep.tiers.disk.folder import Folder
 from kvkeep.tiers.disk.recycling import take_over
 from tests.support.engine import LARGE, Engine, sequence
 from tests.support.faults import folder_bytes, records
@@ -105,3 +107,17 @@ def test_the_next_write_removes_a_file_that_a_killed_process_took_over_but_never
         (litter := disk / "kvkeep-incoming" / f"{'0' * 32}.part").write_bytes(OLD)
         Engine(LARGE).save(store, sequence(17))
         assert not litter.exists()
+
+
+def test_the_commands_pass_over_a_file_that_is_being_taken_over(disk, leases):
+    (folder := Folder(disk)).create()
+    with open(folder.partial(bytes(16)), "wb") as file:
+        if leases:
+            fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)
+            fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+            os.link(file.name, folder.record(bytes(16)))  # As a scan sees it that found it before the rename.
+        else:
+            fcntl.flock(file, fcntl.LOCK_EX)
+        assert operations.verify(disk=disk, repair=True).damage == []
+        operations.clear(disk=disk)
+        assert folder.partial_names() == {bytes(16)}

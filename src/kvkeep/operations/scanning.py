@@ -74,7 +74,7 @@ def scan(folder: Folder, progress: Progress | None, *, whole: bool = False) -> I
 def _read(folder: Folder, names: list[bytes], whole: bool) -> list[Scanned]:
     scanned = []
     for name in names:
-        with contextlib.suppress(FileNotFoundError):  # An engine has evicted it.
+        with contextlib.suppress(FileNotFoundError, BlockingIOError):  # An engine has evicted it, or is reusing it.
             scanned.append(Scanned(name, os.lstat(folder.record(name)), _outcome(folder, name, whole)))
     return scanned
 

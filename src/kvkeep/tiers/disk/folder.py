@@ -63,6 +63,8 @@ class Folder:
                 return not _try_lock(fd)
         except FileNotFoundError:
             return False
+        except BlockingIOError:  # A writer holds a lease on it, as it takes an evicted file over.
+            return True
 
     def read_cap(self) -> int | None:
         """None if the file is missing, or is not as `write_cap` left it. A part of the number would evict too much."""
