@@ -61,6 +61,14 @@ def test_an_unknown_setting_names_the_nearest(monkeypatch):
         Store()
 
 
+@pytest.mark.parametrize("service", ["KVKEEP", "KVKEEP_POOL"])
+def test_the_variables_of_a_kubernetes_service_are_no_settings(monkeypatch, service):
+    usual = load_settings()
+    for name in ("SERVICE_HOST", "SERVICE_PORT", "SERVICE_PORT_HTTP", "PORT", "PORT_6379_TCP", "PORT_6379_TCP_ADDR"):
+        monkeypatch.setenv(f"{service}_{name}", "6379")
+    assert load_settings() == usual
+
+
 def test_explicit_values_beat_variables(monkeypatch):
     monkeypatch.setenv("KVKEEP_RAM", "1GiB")
     monkeypatch.setenv("KVKEEP_DISK_SIZE", "3GiB")

@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -17,6 +18,8 @@ from kvkeep.host.sizes import parse_size
 MIN_DISK_SIZE = 1 << 20
 
 _PREFIX = "KVKEEP_"
+_SERVICE_LINK = re.compile(r"\w+_(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT(_\d+_(TCP|UDP|SCTP)\w*)?)")
+"""Kubernetes sets these in every pod of a namespace that has a service whose name starts with kvkeep."""
 
 
 def _is_word(value: object, word: str) -> bool:
@@ -125,6 +128,7 @@ def load_settings(**explicit: Any) -> Settings:
     """Combine explicit values with the environment. None means not given."""
     _refuse_unknown(list(explicit), list(Settings.model_fields))
     variables = {name.upper(): text for name, text in os.environ.items() if name.upper().startswith(_PREFIX)}
+    variables = {name: text for name, text in variables.items() if not _SERVICE_LINK.fullmatch(name)}
     _refuse_unknown(list(variables), [_PREFIX + name.upper() for name in Settings.model_fields])
     given = {name: value for name, value in explicit.items() if value is not None}
     inherited = {name.removeprefix(_PREFIX).lower(): text for name, text in variables.items() if text}
