@@ -9,8 +9,9 @@ import numpy.typing as npt
 from kvkeep.core.digests import Key, digest
 from kvkeep.core.hints import HintsLike, Visit, read_hints
 from kvkeep.core.layout import Layout
+from kvkeep.errors import SettingsError
 
-__all__ = ["Key", "Keys", "Tokens", "digest"]
+__all__ = ["Key", "Keys", "Tokens", "check_text", "digest"]
 
 Tokens = Sequence[int] | npt.NDArray[np.integer]
 
@@ -43,6 +44,7 @@ class Keys:
         self.model = model
         self.hints = read_hints(hints)
         self.visit = Visit()
+        salt, adapter = check_text("salt", salt), check_text("adapter", adapter)
         self._root = digest("kvkeep key 1", namespace, layout.identity, salt, adapter)
         self._media: dict[int, bytes] = {}
         for position, content in sorted((media or {}).items()):
@@ -91,3 +93,9 @@ class Keys:
         if run.start < 0 or run.stop * stride > len(self.chain):
             raise ValueError(f"pages {run.start} to {run.stop - 1} of group {group} lie outside {len(self)} tokens")
         return self.chain[(run.start + 1) * stride - 1 : run.stop * stride : stride]
+
+
+def check_text(name: str, value: object) -> str | bytes:
+    if not isinstance(value, str | bytes):
+        raise SettingsError(f"{name}: {value!r} is not text or bytes. Example: 'tenant-7'")
+    return value

@@ -10,6 +10,9 @@ At length n a group needs its first `sinks` tokens and its last `lookback` token
 from dataclasses import dataclass
 from typing import ClassVar
 
+MARK_TOKENS = 512
+"""A recurrent state cannot be rolled back, so it is captured about this often, for branches to start from."""
+
 
 @dataclass(frozen=True)
 class Full:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self
 
+from kvkeep.core.hints import DEFAULT_PRIORITY, MAX_PRIORITY
 from kvkeep.core.keys import Tokens
 from kvkeep.core.layout import Layout
 from kvkeep.errors import SettingsError, explaining_extras
@@ -15,7 +16,7 @@ from kvkeep.paged.arena import Arena
 from kvkeep.paged.copies import Copies
 from kvkeep.paged.geometry import Geometry
 from kvkeep.paged.index import PageIndex
-from kvkeep.paged.pool import MAX_PRIORITY, Pool
+from kvkeep.paged.pool import Pool
 from kvkeep.paged.prompt import Prompt
 from kvkeep.paged.sequence import Sequence
 from kvkeep.store.store import Store
@@ -24,7 +25,6 @@ if TYPE_CHECKING:
     import jax
     import torch
 
-DEFAULT_PRIORITY = 50
 
 Saving = Literal["eager", "on_eviction"]
 
@@ -92,9 +92,6 @@ class PagedCache:
         media: Mapping[int, bytes] | None = None,
     ) -> Prompt:
         """Hash tokens once for several calls, or with the keywords of `Keys`. It can stand wherever tokens can."""
-        for name, value in (("salt", salt), ("adapter", adapter)):
-            if not isinstance(value, str | bytes):
-                raise SettingsError(f"{name}: {value!r} is not text or bytes. Example: 'tenant-7'")
         return Prompt.of(self.layout, self._namespace, self._model, tokens, salt, adapter, media)
 
     def open(self, tokens: Tokens | Prompt = (), *, priority: int = DEFAULT_PRIORITY) -> Sequence:

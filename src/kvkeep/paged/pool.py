@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import chain, islice
 from operator import add
 
+from kvkeep.core.hints import MAX_PRIORITY
 from kvkeep.errors import OutOfPagesError
 from kvkeep.paged.arena import Arena
 from kvkeep.paged.claims import Rules
@@ -13,7 +14,6 @@ from kvkeep.paged.geometry import Geometry
 from kvkeep.paged.index import GONE, Page, PageIndex
 from kvkeep.paged.slots import Slots
 
-MAX_PRIORITY = 100
 HELD = MAX_PRIORITY + 1
 """The queue of pages that suspended sequences want back. They go after all that is merely cached."""
 DRAINING = MAX_PRIORITY + 2

@@ -10,20 +10,17 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from kvkeep.core.hints import HintsLike, Visit, read_hints
+from kvkeep.core.hints import DEFAULT_PRIORITY, HintsLike, Visit, read_hints
 from kvkeep.core.hits import hit_limit
 from kvkeep.core.keys import Tokens
-from kvkeep.core.retention import State
+from kvkeep.core.retention import MARK_TOKENS, State
 from kvkeep.errors import OutOfPagesError, PagesLostError, RequestTooLargeError, SettingsError
 from kvkeep.host.sizes import enough, format_size
-from kvkeep.paged.cache import DEFAULT_PRIORITY, PagedCache, check_priority
+from kvkeep.paged.cache import PagedCache, check_priority
 from kvkeep.paged.claims import attended_tokens, peak_pages
 from kvkeep.paged.prompt import Prompt, token_array
 from kvkeep.paged.reuse import Loading
 from kvkeep.paged.sequence import Sequence
-
-MARK_TOKENS = 512
-"""Recurrent states are kept about this often, and at the last page of a prompt."""
 
 Schedule = Literal["max_utilization", "no_evict"]
 

@@ -16,8 +16,9 @@ from typing import Any, Self
 import torch
 
 from kvkeep.core.hints import Hints, HintsLike, read_hints
+from kvkeep.core.keys import check_text
 from kvkeep.core.layout import check_chunk_tokens
-from kvkeep.errors import SettingsError, UnsupportedError
+from kvkeep.errors import UnsupportedError
 from kvkeep.host.reserve import Reserve
 from kvkeep.integrations.transformers.anatomy import PAGE_TOKENS
 from kvkeep.integrations.transformers.call import Call, Report, repeats
@@ -44,7 +45,7 @@ def attach(model: torch.nn.Module, *, salt: str | bytes = "", hints: HintsLike =
     inner = generating_part(model, "attach")
     if inner in _attached:
         raise ValueError("this model is attached already; close that attachment first")
-    _check_salt(salt)
+    check_text("salt", salt)
     usual = read_hints(hints)
     store = Store(**settings)
     try:
@@ -110,7 +111,7 @@ class Attachment:
         return getattr(self._thread, "call", None)
 
     def _generate(self, original: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        salt = _check_salt(kwargs.pop("salt", self._salt))
+        salt = check_text("salt", kwargs.pop("salt", self._salt))
         hints = self._hints if (given := kwargs.pop("hints", None)) is None else read_hints(given)
         call = Call(Saver(self._store, self._lingering), self._reserve.take, salt, hints, kwargs)
         outer, result = self._current(), None
@@ -194,9 +195,3 @@ def _count_tokens(ids: object, arguments: dict[str, Any]) -> int:
         return int(mask.count_nonzero())
     inputs = ids if arguments.get("inputs_embeds") is None else arguments["inputs_embeds"]
     return inputs.shape[:2].numel() if isinstance(inputs, torch.Tensor) else 0
-
-
-def _check_salt(salt: object) -> str | bytes:
-    if not isinstance(salt, str | bytes):
-        raise SettingsError(f"salt: {salt!r} is not text or bytes. Example: 'tenant-7'")
-    return salt

@@ -12,15 +12,13 @@ import torch
 from kvkeep.core.hits import hit_limit, longest_hit
 from kvkeep.core.keys import Keys
 from kvkeep.core.lease import Lease
+from kvkeep.core.retention import MARK_TOKENS
 from kvkeep.errors import PagesLostError, UnsupportedError
 from kvkeep.integrations.transformers.anatomy import PAGE_TOKENS, Anatomy
 from kvkeep.integrations.transformers.cache import KeptCache, Mark
 from kvkeep.integrations.transformers.prompts import Prompts
 from kvkeep.integrations.transformers.saver import Saver, unless_closed
 from kvkeep.store.tickets import Load
-
-MARK_TOKENS = 512
-"""A recurrent state cannot be rolled back, so it is captured this often, for branches to start from."""
 
 _STEP_TOKENS = 512
 """A resumed prefill needs an explicit mask, with which attention also computes the masked half. Steps avoid that."""

@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 import torch
 
 from kvkeep.core.keys import Keys
+from kvkeep.core.retention import MARK_TOKENS
 from kvkeep.integrations.transformers.anatomy import PAGE_TOKENS
 from kvkeep.integrations.transformers.cache import KeptCache, Mark
-from kvkeep.integrations.transformers.prefill import MARK_TOKENS, Prompt
+from kvkeep.integrations.transformers.prefill import Prompt
 from kvkeep.integrations.transformers.saver import Saver
 
 SPARE_TOKENS = 256

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple, Self
 
 import torch
 
-from kvkeep.core.hints import HintsLike
+from kvkeep.core.hints import DEFAULT_PRIORITY, HintsLike
 from kvkeep.core.keys import Tokens
 from kvkeep.errors import PagesLostError, RequestTooLargeError, SettingsError, UnsupportedError
 from kvkeep.host.interrupts import uninterrupted
@@ -16,7 +16,7 @@ from kvkeep.integrations.transformers.engine.runner import Runner
 from kvkeep.integrations.transformers.engine.sampling import Sampler, choose
 from kvkeep.integrations.transformers.examiner import Examiner, generating_part
 from kvkeep.integrations.transformers.identity import context_length
-from kvkeep.paged.cache import DEFAULT_PRIORITY, PagedCache, Saving, read_device_size
+from kvkeep.paged.cache import PagedCache, Saving, read_device_size
 from kvkeep.paged.geometry import Geometry
 from kvkeep.paged.layered import LayeredScheduler
 from kvkeep.paged.prompt import token_array
