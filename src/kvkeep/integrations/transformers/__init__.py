@@ -1,1 +1,1 @@
-"""`kvkeep.attach`: the front for transformers' `generate`."""
+"""The fronts for transformers: `attach` for its own `generate`, and `Engine` for batches on pages."""

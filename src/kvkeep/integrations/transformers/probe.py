@@ -11,7 +11,7 @@ from transformers import DynamicCache
 from kvkeep.errors import UnsupportedError
 from kvkeep.integrations.transformers.anatomy import PAGE_TOKENS, Anatomy, Attention, read_anatomy
 from kvkeep.integrations.transformers.cache import KeptCache
-from kvkeep.integrations.transformers.prompts import CACHE_NAMES, Prompts
+from kvkeep.integrations.transformers.prompts import Prompts, make_prompts
 
 VERSION = 3
 """Raise it when the probe gets stricter, so that remembered verdicts lapse."""
@@ -211,19 +211,8 @@ class _Trial:
         return DynamicCache(config=self._config)
 
     def _prompts(self, ids: torch.Tensor, pad: int = 0) -> Prompts:
-        """The arguments that `generate` would pass, with the first row padded."""
-        cache_name = next((name for name in CACHE_NAMES if name in self._accepted), None)
-        if cache_name is None:
-            raise UnsupportedError("its forward method takes no cache")
-        pads = [pad] + [0] * (len(ids) - 1)
-        positions = (torch.arange(ids.shape[1]) - torch.tensor(pads)[:, None]).to(self._model.device)
-        offered = {
-            "attention_mask": (positions >= 0).long() if pad else None,
-            "position_ids": positions.clamp(min=0),
-            "logits_to_keep": 1,
-        }
-        arguments = {name: value for name, value in offered.items() if name in self._accepted}
-        return Prompts(ids.to(self._model.device), pads, {**arguments, "use_cache": True}, cache_name)
+        """Only the first row is padded."""
+        return make_prompts(ids.to(self._model.device), [pad] + [0] * (len(ids) - 1), self._accepted)
 
 
 def _poisoned(cache: KeptCache) -> KeptCache:

@@ -1,5 +1,6 @@
 """The inputs of a prefill: which of them can be cached, and how to run the model on a part of them."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,6 +60,21 @@ class Prompts:
             self.ids[:, :stop], next_sequence_length=stop - start, is_first_iteration=True, **arguments
         )
         return model(**inputs, return_dict=True)
+
+
+def make_prompts(ids: torch.Tensor, pads: list[int], accepted: Container[str]) -> Prompts:
+    """The arguments that `generate` would pass to a forward method whose parameters are `accepted`."""
+    cache_name = next((name for name in CACHE_NAMES if name in accepted), None)
+    if cache_name is None:
+        raise UnsupportedError("its forward method takes no cache")
+    positions = torch.from_numpy(np.arange(ids.shape[1]) - np.array(pads)[:, None]).to(ids.device)
+    offered = {
+        "attention_mask": (positions >= 0).long() if any(pads) else None,
+        "position_ids": positions.clamp(min=0),
+        "logits_to_keep": 1,
+    }
+    arguments = {name: value for name, value in offered.items() if name in accepted}
+    return Prompts(ids, pads, {**arguments, "use_cache": True}, cache_name)
 
 
 def read_prompts(ids: torch.Tensor, config: Any, arguments: dict[str, Any]) -> Prompts:

@@ -21,7 +21,7 @@ from kvkeep.errors import UnsupportedError
 from kvkeep.integrations.transformers.anatomy import PAGE_TOKENS, Anatomy
 from kvkeep.integrations.transformers.cache import KeptCache
 from kvkeep.integrations.transformers.engine.planes import Slots, Workspace
-from kvkeep.integrations.transformers.prompts import CACHE_NAMES, Prompts
+from kvkeep.integrations.transformers.prompts import make_prompts
 from kvkeep.paged.cache import PagedCache
 from kvkeep.paged.scheduler import Work
 
@@ -40,7 +40,6 @@ class Runner:
         self._anatomy = anatomy
         self._workspace = workspace
         self._accepted = inspect.signature(type(model).forward).parameters
-        self._cache_name = next(name for name in CACHE_NAMES if name in self._accepted)
         self._padding = _PASS_PADDING.get(model.device.type, _ACCELERATOR_PASS_PADDING) if can_pad else 0
         self._windows = [layers[0].window for layers in anatomy.attention_groups]
         self._only_states = Anatomy(attention=(), states=anatomy.states, primed=anatomy.primed)
@@ -72,14 +71,7 @@ class Runner:
         ids = np.zeros(positions.shape, np.int64)
         for row, work in zip(ids, rows, strict=True):
             row[columns - work.stop :] = work.request.tokens[: work.stop]
-        offered = {
-            "attention_mask": torch.from_numpy(positions >= 0).to(device).long() if any(pads) else None,
-            "position_ids": torch.from_numpy(positions.clip(0)).to(device),
-            "logits_to_keep": 1,
-        }
-        arguments = {name: value for name, value in offered.items() if name in self._accepted}
-        prompts = Prompts(torch.from_numpy(ids).to(device), pads, {**arguments, "use_cache": True}, self._cache_name)
-
+        prompts = make_prompts(torch.from_numpy(ids).to(device), pads, self._accepted)
         stock = self._stock_cache(len(rows), past)
         slots = [self._slots(rows, group, positions) for group in range(len(self._windows))]
         pending = set(self._workspace.planes)
