@@ -8,27 +8,54 @@ from pathlib import Path
 import typer
 
 import kvkeep
-from kvkeep import operations
+from kvkeep import operations, planner
+from kvkeep.paged.scheduler import Request, Work
+from kvkeep.paged.sequence import Sequence
+from kvkeep.store.tickets import Load, Save
 from kvkeep.cli.app import app
 from kvkeep.integrations.transformers.attachment import Attachment
 from kvkeep.integrations.transformers.call import Report
-from kvkeep.integrations.transformers.engine.engine import Completion
+from kvkeep.integrations.transformers.engine.engine import Completion, EngineStats
 from kvkeep.operations.checks.finding import Finding
 from kvkeep.operations.clearing import Cleared
 from kvkeep.operations.survey import Kept, Status
 from kvkeep.operations.verification import Damage, Verification
 from kvkeep.settings import Settings
-from kvkeep.store.stats import Stats
+from kvkeep.store.stats import Latency, Stats
 
 PINNED = Path(__file__).with_name("interface.txt")
-RESULTS = (Attachment, Report, Completion, Stats, Status, Kept, Verification, Damage, Cleared, Finding)
+RESULTS = (
+    *(Attachment, Report, Completion, Stats, EngineStats, Latency),
+    *(Sequence, Request, Work, Load, Save),
+    *(Status, Kept, Verification, Damage, Cleared, Finding),
+)
 """Users get these and do not build them."""
+
+INTERNAL = {
+    "Group": {"cell_pages"},
+    "Hints": {"stores"},
+    "JaxDevice": {"page_count", "to_device", "to_host"},
+    "JaxPages": {"owners", "slab_bytes"},
+    "Keys": {"pages"},
+    "Latency": {"counts", "observe", "sums"},
+    "Layout": {"chunk_tokens", "identity", "key_tokens"},
+    "Lease": {"release"},
+    "Load": {"arrived", "id", "present", "ram_share", "seconds", "stages", "started"},
+    "Request": {"stores"},
+    "Save": {"ended", "id", "seconds", "size", "sources", "started", "visible"},
+    "Span": {"within"},
+    "Store": {"drop_save", "pass_over", "witness"},
+    "TorchDevice": {"page_count", "to_device", "to_host", "to_segments"},
+    "Trace": {"position"},
+    "Window": {"lookback"},
+}
+"""kvkeep's own packages call these on each other. No page of the docs names them, and they may change."""
 
 _PROTOCOLS = ("__enter__", "__len__", "__iter__")
 
 
 def facts():
-    for module in (kvkeep, operations):
+    for module in (kvkeep, operations, planner):
         for name in module.__all__:
             thing, label = getattr(module, name), f"{module.__name__}.{name}"
             if inspect.isclass(thing) and issubclass(thing, Exception):
@@ -46,11 +73,13 @@ def facts():
 
 
 def _members(label, kind):
-    for field in dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ():
-        if not field.name.startswith("_"):
-            yield f"{label}.{field.name}"
+    def is_public(name):
+        return name not in INTERNAL.get(kind.__name__, ()) and (not name.startswith("_") or name in _PROTOCOLS)
+
+    fields = [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else ()
+    yield from (f"{label}.{name}" for name in getattr(kind, "_fields", fields) if is_public(name))
     for name, member in inspect.getmembers(kind):
-        if name.startswith("_") and name not in _PROTOCOLS:
+        if not is_public(name) or member is getattr(tuple, name, None):
             continue
         if isinstance(member, property | functools.cached_property):
             yield f"{label}.{name}"
