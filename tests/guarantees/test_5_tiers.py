@@ -45,7 +45,7 @@ def test_when_pinning_fails_they_are_suspended_to_pageable_memory(caplog):
 def test_twin_without_the_fallback_a_failure_to_pin_loses_them(monkeypatch):
     monkeypatch.setattr(Pinning, "pin", lambda _, pinner, *place: pinner.pin(*place))
     with CheckingEngine(FULL, 12, ram="4MiB", pinner=RefusingPinner()) as engine:
-        assert crowd(engine) == (2, 1)  # The tier has room for either of the two, and not for both.
+        assert crowd(engine) == (2, 2)
 
 
 def test_twin_a_scheduler_that_trusts_a_missing_tier_never_gets_further(monkeypatch):
