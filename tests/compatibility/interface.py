@@ -9,9 +9,6 @@ import typer
 
 import kvkeep
 from kvkeep import operations, planner
-from kvkeep.paged.scheduler import Request, Work
-from kvkeep.paged.sequence import Sequence
-from kvkeep.store.tickets import Load, Save
 from kvkeep.cli.app import app
 from kvkeep.integrations.transformers.attachment import Attachment
 from kvkeep.integrations.transformers.call import Report
@@ -20,8 +17,11 @@ from kvkeep.operations.checks.finding import Finding
 from kvkeep.operations.clearing import Cleared
 from kvkeep.operations.survey import Kept, Status
 from kvkeep.operations.verification import Damage, Verification
+from kvkeep.paged.scheduler import Request, Work
+from kvkeep.paged.sequence import Sequence
 from kvkeep.settings import Settings
 from kvkeep.store.stats import Latency, Stats
+from kvkeep.store.tickets import Load, Save
 
 PINNED = Path(__file__).with_name("interface.txt")
 RESULTS = (
