@@ -8,6 +8,7 @@ class LastStage:
 
     def __init__(self, monkeypatch, device_class, fails=False):
         monkeypatch.setattr("kvkeep.core.stages.STRIPE_BYTES", 1)
+        monkeypatch.setattr(device_class, "overlaps", True)
         self.go, self.events = threading.Event(), []
         original = device_class.to_segments
 

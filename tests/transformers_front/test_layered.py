@@ -1,6 +1,7 @@
 """A hit from RAM arrives while the model's first layers run."""
 
 import pytest
+import torch
 
 import kvkeep
 from kvkeep import TorchDevice
@@ -96,6 +97,7 @@ def test_engine_under_pressure_with_layered_loads_that_often_fail(monkeypatch, f
         original(device, moves, segments)
 
     monkeypatch.setattr("kvkeep.core.stages.STRIPE_BYTES", 1)
+    monkeypatch.setattr(TorchDevice, "overlaps", True)
     monkeypatch.setattr(TorchDevice, "to_segments", unreliable)
     size = least_size(model, 80) * 3 // 2
     with kvkeep.Engine(model, device_size=f"{size}B", ram="64MiB", disk="off", timeout=60) as engine:
@@ -103,3 +105,15 @@ def test_engine_under_pressure_with_layered_loads_that_often_fail(monkeypatch, f
         for _ in range(3):
             assert_answers(engine.generate(prompts, 20), expected)
         assert engine.stats().misses["io_error"] > 0 < engine.stats().suspended
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+def test_on_an_accelerator(monkeypatch, family):
+    device = torch.accelerator.current_accelerator()
+    model, prompt = tiny(family).to(device), text(600).to(device)
+    with kvkeep.attach(model, disk="off", timeout=60) as kept:
+        cold = generate(model, prompt)
+        watch(model, stage := LastStage(monkeypatch, TorchDevice))
+        assert_as_cold(generate(model, prompt), cold, tolerance=2e-3)
+        assert (kept.last.cached_tokens, stage.overlapped()) == (592, True)

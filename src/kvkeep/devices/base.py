@@ -38,6 +38,10 @@ class Device(Protocol):
 
 
 class LayeredDevice(Device, Protocol):
+    @property
+    def overlaps(self) -> bool:
+        """Whether it can compute at full speed while a copy runs."""
+
     def to_segments(self, moves: Sequence[Move], segments: Sequence[range]) -> None:
         """As `to_device`, but for each group only these segments of the pages."""
 

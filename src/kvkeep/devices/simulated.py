@@ -64,6 +64,8 @@ class SimulatedStream:
 class SimulatedDevice:
     """`pages[group][number]` holds a page's bytes. An engine touches them only in work that it gives to `launch`."""
 
+    overlaps = True
+
     def __init__(self, layout: Layout, page_count: int, seed: int = 0, pinner: Pinner | None = None) -> None:
         self.layout = layout
         self.pinner = pinner

@@ -45,6 +45,11 @@ class TorchDevice:
             self._banks[index] = stack(segments)
             self._copiers[index] = _copiers(self._banks[index], group.page_bytes)
 
+    @property
+    def overlaps(self) -> bool:
+        """On a CPU a copy takes cores from the model, whose threads then wait for each other."""
+        return bool(self._accelerators)
+
     def page_count(self, group: int) -> int:
         return self._counts.get(group, 0)
 

@@ -99,10 +99,10 @@ class Store:
         """Start filling the device pages of `spans`. `timeout` replaces the setting, to pass on what a lookup left.
 
         `lease` is released, on any thread, when no copy can touch the pages any more. If this refuses its
-        arguments, it is not. With `layered`, a hit from RAM arrives in the order of its layers: see `wait_for_layer`.
+        arguments, it is not. With `layered`, a hit from RAM reaches an accelerator in stages: see `wait_for_layer`.
         """
         self._check(keys, spans, fence, lease)
-        layered = layered and hasattr(fence.device, "to_segments")
+        layered = layered and getattr(fence.device, "overlaps", False)
         return self._submit(lambda: self._decider.load(keys, spans, lease, timeout, layered=layered), fence)
 
     def save(self, keys: Keys, spans: Sequence[Span], *, fence: Fence, lease: Lease) -> Save:
