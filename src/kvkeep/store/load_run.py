@@ -106,17 +106,19 @@ class LoadRun(CopyRun):
         self._count("loaded_bytes", tier, self._size(group, len(run)))
 
     def _pages_released(self) -> None:
-        for watched in self._rank.tiers:
-            if watched.writes.available():
-                watched.lane.offer(partial(self._refresh, watched))
         wanted = sum(len(read.run) for read in self._job.from_ram) + sum(
             len(read.keys) for read in self._job.from_tiers
         )
         complete = sum(len(run) for _, run in self._runs) == wanted
         self._report(Loaded(self._job.id, _joined(self._runs), complete, self._counted()))
 
-    def _refresh(self, watched: WatchedTier) -> None:
+    def note_use(self) -> None:
         """A hit in any tier is a use in all of them."""
+        for watched in self._rank.tiers:
+            if watched.writes.available():
+                watched.lane.offer(partial(self._refresh, watched))
+
+    def _refresh(self, watched: WatchedTier) -> None:
         with self._surviving(), watched.writes.watch():
             headers = [self._header(chunk) for chunk in self._job.used]
             ours = [header for header in headers if self._rank.looks_after(watched, header)]

@@ -18,12 +18,18 @@ from kvkeep.tiers.base import Tier
 
 log = logging.getLogger("kvkeep")
 
+_NOTES = "notes"
+_MAX_UNNOTED = 64
+
 
 class Mover:
     """`report` is called with each result, from any thread. The mover closes `tiers`.
 
     `shards` names this rank's share of each group that ranks split between them. Groups that it leaves out are the
     same on all ranks, and are stored once in a tier that they share.
+
+    The tiers hear of a hit after `note_delay` seconds, or before the next save if that is sooner. Telling them at once
+    would compete for the GIL with the pass that computes the first token.
     """
 
     def __init__(
@@ -35,12 +41,15 @@ class Mover:
         report: Callable[[Result], None],
         shards: Mapping[int, str] | None = None,
         replica: Replica | None = None,
+        note_delay: float = 0,
     ) -> None:
         self._rank = Rank(ram, tiers, timeout, shards or {}, replica or Replica())
         self._report = report
         self._alarms = Alarms()
         self._runs: dict[JobId, Run] = {}
         self._ended = threading.Condition()
+        self._note_delay = note_delay if tiers else 0
+        self._unnoted: list[LoadRun] = []
 
     def look_up(self, job: LookupJob) -> None:
         self._start(job.id, LookupRun(self._rank, job, self._relay))
@@ -49,6 +58,7 @@ class Mover:
         """Start a load or a save. The compute thread records `fence` after the pages' last reader and writer."""
         run = self._copy_run(job, fence)
         if isinstance(job, SaveJob):
+            self._note_uses()
             run.snapshot([keep.placement for keep in job.keeps if keep.placement])
         self._start(job.id, run)
 
@@ -72,6 +82,7 @@ class Mover:
     def close(self) -> None:
         for job in list(self._runs):
             self.cancel(job)
+        self._note_uses()
         self._rank.close()
         self._alarms.close()
 
@@ -85,11 +96,25 @@ class Mover:
         self._alarms.set(job, run.deadline, partial(self.cancel, job, "timeout"))
         run.start()
 
+    def _note_later(self, run: LoadRun) -> None:
+        self._unnoted.append(run)
+        if not self._note_delay or len(self._unnoted) >= _MAX_UNNOTED:
+            self._note_uses()
+        elif len(self._unnoted) == 1:
+            self._alarms.set(_NOTES, time.monotonic() + self._note_delay, self._note_uses)
+
+    def _note_uses(self) -> None:
+        with self._ended:
+            runs, self._unnoted = self._unnoted, []
+            for run in runs:
+                run.note_use()
+
     def _relay(self, result: Result) -> None:
         if isinstance(result, Found | Loaded | Ended):
             self._alarms.clear(result.job)
             with self._ended:
-                del self._runs[result.job]
+                if isinstance(run := self._runs.pop(result.job), LoadRun):
+                    self._note_later(run)
                 self._ended.notify_all()
         try:
             self._report(result)
