@@ -44,6 +44,8 @@ bench: servers hops rivals $(VLLM_READY)
 	$(BIN)/python benchmarks/fp8_accuracy.py
 	$(BIN)/python benchmarks/jax_copies.py
 	$(BIN)/python benchmarks/pool.py
+	$(BIN)/python benchmarks/eviction_hits.py
+	$(BIN)/python benchmarks/disk_scale.py
 
 hops: $(READY)
 	for geometry in smollm2-135m llama-3.1-8b 4k-fragments; do \

@@ -15,6 +15,7 @@ from kvkeep.bench.pool import LARGEST_SIZE, pool_hops
 from kvkeep.bench.ram import ram_hops
 from kvkeep.bench.workload import Workload
 from kvkeep.core.layout import Layout
+from kvkeep.host.filesystems import nearest_existing
 from kvkeep.host.limits import available_memory
 from kvkeep.host.pool_url import PoolUrl
 from kvkeep.host.sizes import format_size, parse_size
@@ -74,7 +75,7 @@ def _largest_size(device: torch.device) -> int:
 def _scratch(folder: Path, room: int) -> Iterator[Path]:
     """A new folder on the file system of `folder`, which is not created if it does not exist."""
     try:
-        parent = next(level for level in (folder, *folder.parents) if level.exists())
+        parent = nearest_existing(folder)
         with tempfile.TemporaryDirectory(prefix="kvkeep-bench-", dir=parent) as scratch:
             if (free := shutil.disk_usage(scratch).free) < room:
                 raise BenchError(f"{parent} has {format_size(free)} free, and the disk's hops need {format_size(room)}")

@@ -2,14 +2,12 @@
 
 import json
 import re
-import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
-
-from kvkeep.cli.console import MistakeError, stderr, write
+from kvkeep.cli.console import MistakeError, write
+from kvkeep.cli.progress import Meter
 from kvkeep.errors import UnsupportedError
 from kvkeep.host.sizes import format_size, parse_size
 from kvkeep.planner import Outcome, Trace, TraceError, plot, replay, token_bytes
@@ -18,7 +16,6 @@ from kvkeep.planner.replay import NAMES
 _BLOCKS = "1000,2000,5000,10000,20000"
 _SIZES = "4GiB,16GiB,64GiB,256GiB,1TiB,4TiB"
 _PICTURES = (".png", ".svg", ".pdf")
-_LINE_SECONDS = 5.0
 """Where standard error is no terminal, a plain line this often replaces the bar."""
 
 
@@ -104,19 +101,10 @@ def _sizes(text: str | None) -> list[int]:
 
 
 def _with_progress(trace: Trace) -> Iterator[list[int]]:
-    columns = TextColumn("Replaying"), BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
-    due = time.monotonic() + _LINE_SECONDS
-    with Progress(
-        *columns, console=stderr, transient=True, redirect_stdout=False, disable=not stderr.is_terminal
-    ) as bar:
-        task = bar.add_task("", total=trace.size or None)
+    with Meter("Bytes replayed" if trace.size else "Requests replayed") as meter:
         for chain in trace:
             if not trace.requests % 64:
-                bar.update(task, completed=trace.position)
-                if bar.disable and time.monotonic() > due:
-                    due = time.monotonic() + _LINE_SECONDS
-                    share = f" ({trace.position / trace.size:.0%})" if trace.size else ""
-                    stderr.print(f"Replayed {trace.requests:,} requests{share}")
+                meter(*((trace.position, trace.size) if trace.size else (trace.requests, trace.requests)))
             yield chain
 
 

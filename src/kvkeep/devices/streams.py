@@ -1,19 +1,28 @@
-"""An accelerator's side streams. They run beside the model's, and never wait for it: that is the fence's job."""
+"""An accelerator's side streams. They run beside the model's, and never wait for it: that is the fence's job.
+
+On CUDA these are `torch.cuda`'s own classes. The generic ones end each call by selecting the thread's device again,
+which on a worker thread would open a context on the first GPU.
+"""
 
 from collections.abc import Callable
+from typing import Any, cast
 
 import torch
 
 
-def record(stream: torch.Stream) -> torch.Event:
-    event = torch.Event(stream.device)
+def current_stream(device: torch.device) -> Any:
+    return (torch.cuda if device.type == "cuda" else torch.accelerator).current_stream(device)
+
+
+def record(stream: Any) -> torch.Event:
+    event: Any = torch.cuda.Event() if stream.device.type == "cuda" else torch.Event(stream.device)
     event.record(stream)
-    return event
+    return cast("torch.Event", event)
 
 
 class SideStream:
     def __init__(self, device: torch.device) -> None:
-        self._stream = torch.Stream(device)
+        self._stream: Any = torch.cuda.Stream(device) if device.type == "cuda" else torch.Stream(device)
 
     def issue(self, work: Callable[[], object]) -> None:
         # A stream's own `with` keeps its state in the stream, and leaves by opening a context on the first GPU.

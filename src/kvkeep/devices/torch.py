@@ -14,7 +14,7 @@ from kvkeep.devices.banks import Bank, segment_bytes, stack, within
 from kvkeep.devices.base import Move
 from kvkeep.devices.cpu import CpuCopier
 from kvkeep.devices.cuda import CudaPinner
-from kvkeep.devices.streams import record
+from kvkeep.devices.streams import current_stream, record
 from kvkeep.errors import UnsupportedError
 
 _POLL_SECONDS = 0.0002
@@ -103,7 +103,7 @@ def check_device(device: torch.device) -> None:
 
 
 def _record(device: torch.device) -> torch.Event:
-    return record(torch.accelerator.current_stream(device))
+    return record(current_stream(device))
 
 
 def _copiers(banks: Sequence[Bank], page_bytes: int) -> list[CpuCopier | StagedCopier]:
