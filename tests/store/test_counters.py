@@ -6,6 +6,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from kvkeep import Metrics, Store
 from kvkeep.store import ledger, save_plans
+from kvkeep.store.stats import Tally
 from kvkeep.tiers.disk import tier
 from tests.support.engine import FULL, HYBRID, LARGE, Engine, sequence
 from tests.support.faults import Stall, flip, records
@@ -95,3 +96,13 @@ def test_prometheus_shows_what_stats_does(disk, layout):
     assert shown["kvkeep_ram_bytes", "near"] == stats.ram_bytes > 0
     assert shown["kvkeep_job_seconds_bucket", "load", "+Inf", "near"] == stats.job_seconds["load"].count == 2
     assert shown["kvkeep_job_seconds_sum", "load", "near"] == stats.job_seconds["load"].seconds > 0
+
+
+def test_a_job_counts_once_however_many_ranks_it_has_and_its_bytes_are_summed():
+    book, common = ledger.Ledger(), {("rested", "pool"): 1, ("saved_bytes", "ram"): 5}
+    book.add([Tally({**common, ("dropped_saves", reason): 1}) for reason in ("fault", "rested")])
+    assert (book.stats.dropped_saves, book.stats.rested, book.stats.saved_bytes) == (
+        {"fault": 1},
+        {"pool": 1},
+        {"ram": 10},
+    )

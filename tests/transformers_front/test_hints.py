@@ -40,7 +40,7 @@ def test_a_kept_prefix_outlasts_other_calls(hints, hit):
 @pytest.mark.parametrize("family", ["llama", pytest.param("qwen3_5_text", marks=pytest.mark.slow)])
 def test_the_engine_keeps_nothing_of_requests_that_ask_so_even_under_pressure(family, tmp_path, monkeypatch):
     model, prompts = tiny(family), [ids(17, 1), ids(18, 2), ids(19, 3)]
-    size, expected = least_size(model, 49), [alone(model, prompt, 30) for prompt in prompts]
+    size, expected = least_size(model, 33), [alone(model, prompt, 30) for prompt in prompts]
     with kvkeep.Engine(model, device_size=f"{2 * size}B", disk="off", chunk_tokens=16) as engine:
         check_each_step(engine, monkeypatch)
         assert_answers(engine.generate(prompts, 30, hints={"save": False}), expected)

@@ -39,7 +39,10 @@ class Ledger:
 
     def add(self, tallies: Sequence[Tally]) -> None:
         """What all the ranks have counted in one job."""
-        for name, label in {key for tally in tallies for key in tally}:
+        keys = dict.fromkeys(key for tally in tallies for key in tally)
+        for key in [key for key in keys if key[0] == "dropped_saves"][1:]:
+            del keys[key]  # It is one save, though its ranks may have had different reasons.
+        for name, label in keys:
             counts = [tally[name, label] for tally in tallies]
             getattr(self.stats, name)[label] += max(counts) if name in ("rested", "dropped_saves") else sum(counts)
 
