@@ -182,6 +182,7 @@ def test_a_call_survives_a_close_from_another_thread(step, monkeypatch):
         assert_as_cold(generate(model, PROMPT), cold)
 
 
+@pytest.mark.slow
 def test_conversations_on_threads_spill_to_disk_and_see_only_their_own(disk):
     def converse(secret):
         ids = joined(text(20), text(60, secret))

@@ -67,6 +67,7 @@ def test_a_cold_batch_stays_a_batch_and_serves_single_calls_later(family):
 
 
 @pytest.mark.parametrize("family", ["gemma3_text", "qwen3_5_text"])
+@pytest.mark.slow
 def test_a_row_that_ends_early_is_kept_where_it_ended(family):
     model, rows = tiny(family), [text(30, 1), text(60, 2)]
     ids, mask = left_padded(*rows)
@@ -85,6 +86,7 @@ def test_a_row_that_ends_early_is_kept_where_it_ended(family):
     assert_as_cold(after, generate(model, turn))
 
 
+@pytest.mark.slow
 def test_beams_that_outgrow_their_room():
     model, prompt = tiny("gemma3_text"), text(20)
     with kvkeep.attach(model, disk="off"):
