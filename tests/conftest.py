@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 
@@ -23,6 +24,14 @@ def _own_environment(monkeypatch, tmp_path):
     monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
+
+
+@pytest.fixture
+def short_pauses():
+    """For tests with short deadlines. With the frameworks loaded, one full garbage collection can outlast them."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture

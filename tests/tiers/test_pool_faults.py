@@ -14,7 +14,7 @@ from tests.support.faults import eventually
 from tests.support.relay import Relay
 from tests.support.servers import Mooncake, Valkey, ValkeyCluster, loopback_only
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("short_pauses")]
 
 TOKENS = sequence(65)
 TIMEOUT = 1.0

@@ -82,13 +82,14 @@ def test_the_producer_replies_at_once_and_the_consumer_waits_for_its_saves(confi
         assert consumer.counts["lookups"] == 2
 
 
+@pytest.mark.usefixtures("short_pauses")
 def test_a_promise_that_is_not_kept_costs_the_timeout_and_then_what_there_is_is_used(config, valkey):
-    with Rig(config, pool=valkey.url) as producer, Rig(config, pool=valkey.url, timeout=1) as consumer:
+    with Rig(config, pool=valkey.url) as producer, Rig(config, pool=valkey.url, timeout=4) as consumer:
         assert promise_of(producer, prompt(100)) is None
         producer.settle()
         start = time.monotonic()
         assert finish(consumer, decode(consumer, prompt(100) + prompt(100, 1), {"kvkeep_tokens": 192})) == 200 - 96
-        assert 1 <= time.monotonic() - start < 10
+        assert 4 <= time.monotonic() - start < 20
         assert consumer.counts["missed_tokens/not_handed_over"] == 192 - 96
 
 
