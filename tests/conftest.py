@@ -5,6 +5,8 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.support.servers import Valkey
+
 collect_ignore = [] if importlib.util.find_spec("vllm") else ["vllm_front"]  # `make test` runs it in .venv-vllm.
 
 settings.register_profile(
@@ -37,6 +39,12 @@ def short_pauses():
 @pytest.fixture
 def disk(tmp_path):
     return tmp_path / "kv"
+
+
+@pytest.fixture
+def valkey():
+    with Valkey() as server:
+        yield server
 
 
 def pytest_runtest_setup(item):

@@ -37,6 +37,11 @@ def free_port():
         return listener.getsockname()[1]
 
 
+def is_listening(port):
+    with socket.socket() as link:
+        return link.connect_ex(("127.0.0.1", port)) == 0
+
+
 class Server:
     """A process that listens on `port`. It starts when its `with` block does."""
 
@@ -76,8 +81,7 @@ class Server:
 
     def _listens(self):
         assert self.process.poll() is None, (self.folder / "log").read_text()
-        with socket.socket() as link:
-            return link.connect_ex(("127.0.0.1", self.port)) == 0
+        return is_listening(self.port)
 
 
 class Valkey(Server):

@@ -1,12 +1,6 @@
 import pytest
 
-from tests.support.servers import Mooncake, Valkey, ValkeyCluster, loopback_only
-
-
-@pytest.fixture
-def valkey():
-    with Valkey() as server:
-        yield server
+from tests.support.servers import Mooncake, ValkeyCluster, loopback_only
 
 
 @pytest.fixture(scope="module")

@@ -10,16 +10,10 @@ import pytest
 from kvkeep import SettingsError
 from kvkeep.tiers.pool.tier import PoolTier
 from tests.support.faults import ROOT, Stall, eventually
-from tests.support.servers import Valkey, free_port
+from tests.support.servers import Valkey, free_port, is_listening
 from tests.vllm_front.engines import ask, engine, prompt
 from tests.vllm_front.rig import BLOCK, GROUPS, Rig
-from tests.vllm_front.test_serve import BIN, is_listening, metric, server
-
-
-@pytest.fixture
-def valkey():
-    with Valkey() as started:
-        yield started
+from tests.vllm_front.test_serve import BIN, metric, server
 
 
 def promise_of(rig, tokens, params=None):

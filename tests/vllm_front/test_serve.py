@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 from functools import partial
@@ -17,6 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from kvkeep.integrations.vllm.config import transfer_config
 from tests.support.faults import eventually
 from tests.support.models import REAL_MODEL
+from tests.support.servers import free_port, is_listening
 from tests.vllm_front.engines import ask, engine, prompt
 from tests.vllm_front.environment import ENGINE
 
@@ -25,16 +25,9 @@ pytestmark = pytest.mark.slow
 BIN = Path(sys.executable).parent
 
 
-def is_listening(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
-
-
 @contextlib.contextmanager
 def server(model, transfer, log, *options, hash_seed="0"):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = free_port()
     command = [BIN / "vllm", "serve", model, *options, "--host", "127.0.0.1", "--port", str(port), "--enforce-eager"]
     command += ["--dtype", "float32", "--max-model-len", "1024", "--kv-cache-memory-bytes", str(128 << 20)]
     command += [

@@ -7,9 +7,7 @@ from kvkeep.errors import SettingsError
 from kvkeep.operations.checks.finding import Finding
 from kvkeep.settings import Settings
 from kvkeep.tiers.pool.backend import RefusedError
-from kvkeep.tiers.pool.opening import open_backend
-
-_MIN_SECONDS = 2.0
+from kvkeep.tiers.pool.opening import open_backend, patience_of
 
 
 def check(settings: Settings) -> Iterator[Finding]:
@@ -17,7 +15,7 @@ def check(settings: Settings) -> Iterator[Finding]:
         yield Finding("pool", "ok", "No pool is set.")
         return
     try:
-        with contextlib.closing(open_backend(url, max(settings.timeout, _MIN_SECONDS))) as backend:
+        with contextlib.closing(open_backend(url, patience_of(settings))) as backend:
             backend.check()
             advice = backend.advice()
     except (SettingsError, ModuleNotFoundError) as error:  # Their messages say what to do.

@@ -1,6 +1,6 @@
 """What the pool tier asks of a distributed store."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Protocol
 
 from kvkeep.host.memory import Bytes
@@ -32,7 +32,7 @@ class Backend(Protocol):
 
     def has(self, names: Sequence[str]) -> list[bool]: ...
 
-    def touch(self, records: Sequence[str], pointers: Sequence[str]) -> None:
+    def touch(self, records: Sequence[str], pointers: Iterable[str]) -> None:
         """Mark records as used, in this order. Their pointers have just been read."""
 
     def get_into(self, name: str, buffer: Bytes) -> int:

@@ -7,7 +7,7 @@ import socket
 import threading
 import time
 import weakref
-from collections.abc import Iterator, Sequence, Sized
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from functools import partial
 from typing import Any
 
@@ -94,7 +94,7 @@ class Mooncake:
         with self._using():
             return [code == 1 for batch in _batches(names) for code in _checked(self.client.batch_is_exist(batch))]
 
-    def touch(self, records: Sequence[str], pointers: Sequence[str]) -> None:
+    def touch(self, records: Sequence[str], pointers: Iterable[str]) -> None:
         self.has(records)  # That renews their leases, by which the master orders its evictions.
 
     def get_into(self, name: str, buffer: Bytes) -> int:

@@ -15,7 +15,7 @@ def open_pool(settings: Settings) -> PoolTier | None:
     """A pool that refuses the settings is an error. One that is down is a warning, and is used once it is up."""
     if (url := settings.pool) is None:
         return None
-    patience = max(settings.timeout, _MIN_PATIENCE)
+    patience = patience_of(settings)
     backend = open_backend(url, patience)
     keeper = Keeper(backend, str(url))
     tier = PoolTier(backend, keeper, url.options.get("prefix", "kvkeep"))
@@ -27,6 +27,10 @@ def open_pool(settings: Settings) -> PoolTier | None:
             raise SettingsError(f"pool: {error}") from None
         raise
     return tier
+
+
+def patience_of(settings: Settings) -> float:
+    return max(settings.timeout, _MIN_PATIENCE)
 
 
 def open_backend(url: PoolUrl, patience: float) -> Backend:

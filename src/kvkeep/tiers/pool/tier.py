@@ -66,11 +66,11 @@ class PoolTier:
         used.reverse()  # What is touched last is evicted last.
         self.backend.touch(
             [self._record_name(piece.record.name) for _, piece in used if piece.record],
-            [
+            (
                 name
                 for (part, keys), piece in used
                 for name in self._pointer_names(part, keys[piece.run.start : piece.run.stop])
-            ],
+            ),
         )
         return [None if all(piece.record for piece in pieces) else 0.0 for pieces in covers]
 

@@ -6,7 +6,7 @@ whose node is down or has moved is simply absent, and `check` brings the map of 
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
@@ -93,7 +93,7 @@ class Valkey:
     def has(self, names: Sequence[str]) -> list[bool]:
         return list(map(bool, self._pipeline([("EXISTS", name) for name in names])))
 
-    def touch(self, records: Sequence[str], pointers: Sequence[str]) -> None:
+    def touch(self, records: Sequence[str], pointers: Iterable[str]) -> None:
         if self._ttl:
             self._pipeline([("EXPIRE", name, self._ttl) for name in (*records, *pointers)])
         else:

@@ -161,12 +161,13 @@ def refusal(error: ResponseError) -> OSError:
 
 
 def check_files(url: PoolUrl) -> None:
-    for option, path in _files(url).items():
+    files = _files(url)
+    for option, path in files.items():
         try:
             path.open("rb").close()
         except OSError as error:
             raise SettingsError(f"pool: its {option} cannot be read ({error.strerror})") from None
-    files, context = _files(url), ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     try:
         if "ssl_ca_certs" in files:
             context.load_verify_locations(files["ssl_ca_certs"])
