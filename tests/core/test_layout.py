@@ -6,9 +6,16 @@ from kvkeep.core.placement import Span, cells, place
 from tests.support.engine import HYBRID
 
 
-@pytest.mark.parametrize(("segment", "count", "tokens"), [(12288, 60, 64), (32768, 64, 64), (64, 2, 4096)])
-def test_auto_chunks_reach_two_mebibytes_where_they_can(segment, count, tokens):
+@pytest.mark.parametrize(("segment", "count", "tokens"), [(12288, 60, 256), (32768, 64, 64), (64, 2, 4096)])
+def test_auto_chunks_reach_eight_mebibytes_where_they_can(segment, count, tokens):
     assert Layout((Group(Full(), 16, (segment,) * count),)).chunk_tokens(None) == tokens
+
+
+@pytest.mark.parametrize(("kibibytes", "tokens"), [((1024, 512), 128), ((1024, 128), 256), ((4096, 1024), 64)])
+def test_auto_chunks_of_a_smaller_group_stop_at_two_mebibytes(kibibytes, tokens):
+    large, small = ((size << 10,) for size in kibibytes)
+    layout = Layout((Group(Window(64), 16, large), Group(Full(), 16, small), Group(State(), 16, (8,))))
+    assert layout.chunk_tokens(None) == tokens
 
 
 def test_a_cell_is_a_whole_number_of_every_groups_pages():

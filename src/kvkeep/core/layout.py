@@ -8,7 +8,8 @@ from functools import cached_property
 from kvkeep.core.retention import Full, Retention, State, Window, needed_pages
 from kvkeep.errors import SettingsError
 
-_CHUNK_BYTES = 2 << 20
+_CHUNK_BYTES, _LEAST_CHUNK_BYTES = 8 << 20, 2 << 20
+"""For the largest group and for the smallest. A record's bookkeeping takes as long as a fast disk needs for 2 MiB."""
 _MIN_CHUNK_TOKENS, _MAX_CHUNK_TOKENS = 64, 4096
 
 
@@ -73,16 +74,13 @@ class Layout:
         ).encode()
 
     def chunk_tokens(self, setting: int | None) -> int:
-        """Tokens in a full chunk: the `chunk_tokens` setting, or else 64 or more, for 2 MiB in each paged group."""
+        """Tokens in a full chunk: the `chunk_tokens` setting, or else the fewest that make a record worth its cost."""
         paged = [group for group in self.groups if not isinstance(group.retention, State)]
         tokens = math.lcm(*(group.page_tokens for group in paged))
         if setting is not None:
             check_chunk_tokens(setting, tokens)
             return setting
-        while tokens < _MIN_CHUNK_TOKENS or (
-            tokens * 2 <= _MAX_CHUNK_TOKENS
-            and any(group.cell_pages(tokens) * group.page_bytes < _CHUNK_BYTES for group in paged)
-        ):
+        while tokens < _MIN_CHUNK_TOKENS or (tokens * 2 <= _MAX_CHUNK_TOKENS and _are_small(paged, tokens)):
             tokens *= 2
         return tokens
 
@@ -94,6 +92,11 @@ def check_chunk_tokens(chunk_tokens: int, page_tokens: int) -> None:
             f"chunk_tokens: {chunk_tokens} is not a multiple of the page, which is {page_tokens} tokens. "
             f"Example: {-(-chunk_tokens // page_tokens) * page_tokens}"
         )
+
+
+def _are_small(groups: list[Group], chunk_tokens: int) -> bool:
+    sizes = [group.cell_pages(chunk_tokens) * group.page_bytes for group in groups]
+    return bool(sizes) and (max(sizes) < _CHUNK_BYTES or min(sizes) < _LEAST_CHUNK_BYTES)
 
 
 def _spell(retention: Retention) -> str:

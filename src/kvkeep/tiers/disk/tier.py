@@ -26,6 +26,7 @@ from kvkeep.eviction.use import Use
 from kvkeep.host.memory import Bytes, allocate
 from kvkeep.tiers.base import Pages, Ref, Written
 from kvkeep.tiers.disk.database import Database
+from kvkeep.tiers.disk.depth import Depth
 from kvkeep.tiers.disk.direct import read_into, write_all
 from kvkeep.tiers.disk.folder import Folder, opened, remove
 from kvkeep.tiers.disk.index import INDEX_BYTES_A_PAGE, Index, Standing
@@ -50,6 +51,7 @@ class DiskTier:
         self._timeout = timeout
         self._database = Database(folder, cap, timeout)
         self._recovering = threading.Lock()
+        self._reads, self._writes = Depth(), Depth()
         self._writing: set[bytes] = set()
         """This tier's own claims, whose locks need no testing."""
 
@@ -119,7 +121,8 @@ class DiskTier:
                 fd = self._start(header.name, spare, cleanup)
                 index.claim(claim)
             head[:] = np.frombuffer(encode(header, payload), np.uint8)  # Hashing first would shuffle the claims.
-            write_all(fd, [head, payload])
+            with self._writes.slot(size):
+                write_all(fd, [head, payload])
             with self._database.writing() as index:
                 os.rename(self._folder.partial(header.name), self._folder.record(header.name))
                 for superseded in index.within(header) - {header.name}:
@@ -177,7 +180,8 @@ class DiskTier:
             with opened(self._folder.record(ref.name)) as fd:
                 if not os.fstat(fd).st_size:
                     raise RecordError("it is empty")
-                return buffer[: read_into(fd, buffer)]
+                with self._reads.slot(len(buffer)):
+                    return buffer[: read_into(fd, buffer)]
         except FileNotFoundError:
             raise MissingRecordError("its file is gone") from None
         except OSError as error:
