@@ -1,16 +1,20 @@
 """The hops to and from the disk."""
 
+import time
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from kvkeep.bench.hop import Hop, rate, rounds
+from kvkeep.bench.hop import BenchError, Hop, rate, rounds
 from kvkeep.bench.large_file import Contest, LargeFile
 from kvkeep.bench.workload import Workload, finish_saves
 from kvkeep.core.extents import aligned
+from kvkeep.core.keys import Keys
+from kvkeep.core.lease import Lease
 from kvkeep.host.memory import Bytes, allocate
+from kvkeep.store.store import Store
 
 _SECONDS = 7
 _PASS_SECONDS = 0.5
@@ -40,8 +44,7 @@ def disk_hops(work: Workload, folder: Path, to_device: Hop, settings: dict[str, 
         file.write(1)
         for _ in rounds(_SECONDS):
             writing.next_round()
-            store.wait(work.start_save(store, keys := work.new_keys()))  # The writes start when all is in RAM.
-            writes.append(rate(work.size, partial(finish_saves, store)))
+            writes.append(_write_rate(work, store, keys := work.new_keys()))
     with work.open_store(sequences=0, **settings) as store:
         work.load(store, keys)
         for _ in rounds(_SECONDS):
@@ -60,6 +63,18 @@ def disk_hops(work: Workload, folder: Path, to_device: Hop, settings: dict[str, 
     slower = min(read, to_device, key=lambda hop: hop.gb_s)
     whole = Hop("disk_to_device", loads, slower.rates, f"{slower.name}, its slower hop", 0.75)
     return [beside("disk_write", writes, writing, 0.8), read, whole]
+
+
+def _write_rate(work: Workload, store: Store, keys: Keys) -> float:
+    """The device's pages are released when all is in RAM, just before the first write."""
+    released: list[float] = []
+    before = store.stats().saved_bytes["ram"]
+    work.start_save(store, keys, Lease(lambda: released.append(time.perf_counter())))
+    finish_saves(store)
+    seconds = time.perf_counter() - released[0]
+    if store.stats().saved_bytes["ram"] < before + work.size:
+        raise BenchError("a save did not fit into RAM, so its writes cannot be timed apart")
+    return work.size / seconds / 1e9
 
 
 def _cap(size: int) -> int:

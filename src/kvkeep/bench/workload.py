@@ -62,8 +62,8 @@ class Workload:
         tokens = np.arange(self._count * self.layout.groups[0].page_tokens)
         return Keys(self.layout, os.urandom(32), tokens, model="kvkeep bench")
 
-    def start_save(self, store: Store, keys: Keys) -> Save:
-        return store.save(keys, [self._sources], fence=self.device.fence(), lease=Lease())
+    def start_save(self, store: Store, keys: Keys, lease: Lease | None = None) -> Save:
+        return store.save(keys, [self._sources], fence=self.device.fence(), lease=lease or Lease())
 
     def start_load(self, store: Store, keys: Keys, *, to_device: bool = True) -> Load:
         fence = (self.device if to_device else self._sink).fence()
