@@ -1,7 +1,8 @@
 """All that needs a GPU, in one run with no network: the `gpu` tests, the hops, and the figures of `gpu_model.py`.
 
-It needs a checkout, kvkeep's dependencies, transformers and pytest; 40 GiB on the GPU, 32 GiB of RAM and 10 GiB of
-disk. `--tiny` shrinks everything, to try the script on a CPU. A part that fails does not stop the others.
+It needs a checkout with the `dev` extra's packages; 40 GiB on the GPU, 32 GiB of RAM and 10 GiB of disk. `--tiny`
+shrinks everything, to try the script on a CPU. A part that fails, or a test file whose imports are missing, does not
+stop the others.
 """
 
 import argparse
@@ -19,8 +20,7 @@ from kvkeep.bench.geometries import GEOMETRIES  # noqa: E402
 
 def parts(options):
     """The arguments of each part's Python. All but the tests print one JSON object."""
-    marked = [path for path in sorted(ROOT.glob("tests/**/test_*.py")) if "mark.gpu" in path.read_text()]
-    yield "tests", ["-m", "pytest", "-q", "-m", "gpu", "-p", "no:cacheprovider", *marked]
+    yield "tests", ["-m", "pytest", "-q", "-m", "gpu", "-p", "no:cacheprovider", "--continue-on-collection-errors"]
     for geometry in GEOMETRIES:
         size = ["--size", "8MiB"] * options.tiny
         yield geometry, ["-m", "kvkeep", "bench", "--json", "--geometry", geometry, "--disk", options.disk, *size]

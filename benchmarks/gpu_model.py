@@ -4,6 +4,7 @@ import argparse
 import copy
 import inspect
 import json
+import statistics
 import tempfile
 import time
 
@@ -27,7 +28,8 @@ SAVE_EVERY = (4, 1)
 
 
 def build_model(shape, device):
-    config = transformers.LlamaConfig(**shape, max_position_embeddings=131_072, pad_token_id=0)
+    # With larger random weights, each layer magnifies rounding errors until the probe may take them for a fault.
+    config = transformers.LlamaConfig(**shape, max_position_embeddings=131_072, pad_token_id=0, initializer_range=0.005)
     dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
     torch.manual_seed(0)
     with device:
@@ -45,7 +47,10 @@ def prefilled(model, ids):
 
 
 def decode_beside_saves(model, work):
-    """How many times as long the steps take while other requests' pages go to RAM, which is full and pinned already."""
+    """How many times as long the steps take while other requests' pages go to RAM.
+
+    The first run fills the RAM tier, and so pins it. It is reported apart.
+    """
     prompts = tokens(BATCH * 256, 0).view(BATCH, -1).to(model.device)
     filled = prefilled(model, prompts)
 
@@ -66,11 +71,13 @@ def decode_beside_saves(model, work):
     cases = [None, *SAVE_EVERY]
     times = {every: [] for every in cases}
     with work.open_store(sequences=STEPS) as store:
-        decode(store, 1)
+        decode(store, None)
+        filling = decode(store, 1)
         for round_ in range(ROUNDS):
             for every in cases[round_ % 3 :] + cases[: round_ % 3]:
                 times[every].append(decode(store, every))
     results = {"ms_a_step": spread([seconds / STEPS * 1000 for seconds in times[None]], 2), "target": 1.02}
+    results["while_pinning"] = {"times_as_long": round(filling / statistics.median(times[None]), 3)}
     for every in SAVE_EVERY:
         results[f"saving_every_{every}"] = {
             "times_as_long": spread([ours / plain for ours, plain in zip(times[every], times[None], strict=True)]),

@@ -1,3 +1,4 @@
+import ctypes
 import gc
 import weakref
 from pathlib import Path
@@ -57,6 +58,21 @@ def test_memory_is_pinned_in_pieces_as_far_as_allowed(caplog, limits, pinned, wa
         assert pinner.size() == pinned * MIB
     assert pinner.size() == 0
     assert caplog.text.count("pageable") == warnings
+
+
+def test_memory_is_faulted_in_before_the_driver_is_asked_to_pin_it():
+    class Pinner(LimitedPinner):
+        def pin(self, address, size):
+            flags = np.zeros(size // 4096, np.uint8)
+            ctypes.CDLL(None).mincore(ctypes.c_void_p(address), ctypes.c_size_t(size), flags.ctypes)
+            shares.append((flags & 1).mean())
+            super().pin(address, size)
+
+    shares, memory = [], HostMemory(40 * MIB, Pinning())
+    memory.view(0, MIB, Pinner())
+    memory.reserve(33 * MIB, Pinner())
+    memory.close()
+    assert shares == [1, 1]
 
 
 def test_memory_stays_mapped_for_as_long_as_it_is_pinned():

@@ -1,6 +1,7 @@
 """What cannot be cached safely runs as it would without kvkeep, and says why."""
 
 import inspect
+from functools import partial
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText, AutoModelForSe
 from transformers.cache_utils import DYNAMIC_LAYER_TYPE_MAPPING, DynamicLayer
 
 import kvkeep
+from kvkeep.integrations.transformers import probe
 from tests.support.models import VOCABULARY, assert_as_cold, generate, joined, left_padded, text, tiny
 
 PROMPT = text(50)
@@ -222,3 +224,13 @@ def test_a_cache_that_is_cropped_in_mid_reply_saves_nothing_after_that():
         out = generate(model, turn)
     assert out.prefilled == 90 - 48
     assert_as_cold(out, generate(model, turn))
+
+
+def test_tf32_is_allowed_the_rounding_of_its_ten_bits(request):
+    cpu, cuda = torch.device("cpu"), torch.device("cuda")
+    strict = probe._tolerance(torch.float32, cuda)
+    matmul = torch.backends.cuda.matmul
+    request.addfinalizer(partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
+    matmul.fp32_precision = "tf32"
+    assert probe._tolerance(torch.float32, cuda) == probe._tolerance(torch.float16, cuda) > strict
+    assert probe._tolerance(torch.float32, cpu) == strict

@@ -98,12 +98,12 @@ class StagedCopier:
         count, slots = len(batch[0].chunk) // self._page_bytes, batch[0].placement.slots
         numbers = torch.from_numpy(np.array([move.placement.pages for move in batch], np.int64)[:, None])
         pages = numbers.to(self._device, non_blocking=True)
-        segments = torch.arange(max(len(pool) for _, pool in self._banks), device=self._device)[:, None]
+        indices = {height: _index(height, pages) for height in {len(pool) for _, pool in self._banks}}
         chunks = staging[: len(batch) * count * self._size].view(len(batch), -1)
         for bank, pool in self._banks:
             staged = chunks[:, stripe(count, bank.before - self._before, bank.size)].view(self._dtype)
             staged = staged.unflatten(1, (len(pool), count, *pool.shape[2:]))
-            yield pool, (segments[: len(pool)], pages), staged[:, :, slots.start : slots.stop]
+            yield pool, indices[len(pool)], staged[:, :, slots.start : slots.stop]
 
     def _transfers(self, batch: list[Move], staging: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         ours = stripe(len(batch[0].chunk) // self._page_bytes, self._before, self._size)
@@ -112,6 +112,13 @@ class StagedCopier:
             for part in dma_slices(host.ctypes.data, len(host)):
                 yield torch.from_numpy(host[part]), staging[done + part.start : done + part.stop]
             done += len(host)
+
+
+def _index(segments: int, pages: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Both at their full shape. CUDA would otherwise expand them again for each bank, with a kernel each."""
+    shape = len(pages), segments, pages.shape[-1]
+    rows = torch.arange(segments, device=pages.device)[:, None]
+    return rows.expand(shape).contiguous(), pages.expand(shape).contiguous()
 
 
 def _joined(ranges: Sequence[Bytes]) -> Iterator[Bytes]:

@@ -14,15 +14,22 @@ def current_stream(device: torch.device) -> Any:
     return (torch.cuda if device.type == "cuda" else torch.accelerator).current_stream(device)
 
 
-def record(stream: Any) -> torch.Event:
-    event: Any = torch.cuda.Event() if stream.device.type == "cuda" else torch.Event(stream.device)
+def record(stream: Any, *, sleeps: bool = False) -> torch.Event:
+    """A thread that waits for a CUDA event spins on a core, unless the event `sleeps`."""
+    event: Any = torch.cuda.Event(blocking=sleeps) if stream.device.type == "cuda" else torch.Event(stream.device)
     event.record(stream)
     return cast("torch.Event", event)
 
 
+def is_reached(event: torch.Event) -> bool:
+    with torch.accelerator.device_index(event.device.index):  # An event does not select its own device.
+        return event.query()
+
+
 class SideStream:
     def __init__(self, device: torch.device) -> None:
-        self._stream: Any = torch.cuda.Stream(device) if device.type == "cuda" else torch.Stream(device)
+        # Each DMA waits for a few short kernels, which at the usual priority would queue behind a whole prefill's.
+        self._stream: Any = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else torch.Stream(device)
 
     def issue(self, work: Callable[[], object]) -> None:
         # A stream's own `with` keeps its state in the stream, and leaves by opening a context on the first GPU.
@@ -35,10 +42,11 @@ class SideStream:
                 torch.accelerator.set_stream(before)
 
     def mark(self) -> torch.Event:
-        return record(self._stream)
+        return record(self._stream, sleeps=True)
 
     def wait_for(self, mark: torch.Event) -> None:
         self._stream.wait_event(mark)
 
     def block_until(self, mark: torch.Event) -> None:
-        mark.synchronize()
+        with torch.accelerator.device_index(self._stream.device_index):
+            mark.synchronize()

@@ -14,10 +14,11 @@ from kvkeep.devices.banks import Bank, segment_bytes, stack, within
 from kvkeep.devices.base import Move
 from kvkeep.devices.cpu import CpuCopier
 from kvkeep.devices.cuda import CudaPinner
-from kvkeep.devices.streams import current_stream, record
+from kvkeep.devices.streams import current_stream, is_reached, record
 from kvkeep.errors import UnsupportedError
 
-_POLL_SECONDS = 0.0002
+_SHORTEST_POLL, _LONGEST_POLL = 0.0002, 0.002
+"""Each poll takes the GIL from the thread that launches the model's kernels, so a long wait polls less often."""
 
 
 class TorchDevice:
@@ -79,11 +80,11 @@ class TorchFence:
     events: Sequence[torch.Event]
 
     def wait(self, seconds: float) -> bool:
-        deadline = time.monotonic() + seconds
-        while not all(event.query() for event in self.events):  # An event's own wait takes no deadline.
-            if time.monotonic() >= deadline:
+        start = time.monotonic()
+        while not all(map(is_reached, self.events)):  # An event's own wait takes no deadline.
+            if (waited := time.monotonic() - start) >= seconds:
                 return False
-            time.sleep(_POLL_SECONDS)
+            time.sleep(min(max(waited / 8, _SHORTEST_POLL), _LONGEST_POLL))
         return True
 
 

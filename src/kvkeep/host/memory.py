@@ -134,6 +134,7 @@ class HostMemory:
         with self._lock:
             end = min(aligned(end, PIECE), len(self._bytes))
             if end > self._offered:
+                fault_in(self._bytes[self._offered : end])  # While the driver does that, no thread can launch a kernel.
                 done = self._pinning.pin(pinner, self._bytes.ctypes.data + self._offered, end - self._offered)
                 self._pins += [(pinner, address, size) for address, size in done]
                 self._offered = end

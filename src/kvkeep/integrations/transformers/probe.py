@@ -88,7 +88,7 @@ class _Trial:
         self._anatomy = read_anatomy(self._whole, _TOKENS)
         self._expected = self._read(self._whole, logits)
         dtypes = {tensor.dtype for tensor in (*self._expected.values(), *model.parameters())}
-        self._tolerance = max(_TOLERANCE.get(dtype, 0.002) for dtype in dtypes)
+        self._tolerance = max(_tolerance(dtype, model.device) for dtype in dtypes)
 
     def verdict(self) -> Verdict:
         prompts = self._prompts(self._ids[:1, _PAD:])
@@ -213,6 +213,12 @@ class _Trial:
     def _prompts(self, ids: torch.Tensor, pad: int = 0) -> Prompts:
         """Only the first row is padded."""
         return make_prompts(ids.to(self._model.device), [pad] + [0] * (len(ids) - 1), self._accepted)
+
+
+def _tolerance(dtype: torch.dtype, device: torch.device) -> float:
+    if dtype == torch.float32 and device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32":
+        dtype = torch.float16  # TF32 has the same ten bits.
+    return _TOLERANCE.get(dtype, 0.002)
 
 
 def _poisoned(cache: KeptCache) -> KeptCache:

@@ -20,6 +20,8 @@ from kvkeep.integrations.transformers.anatomy import PAGE_TOKENS, Attention, Ten
 
 _SLAB_BYTES = 64 << 20
 """Layers share allocations of about this size: one copy moves all of a slab, and growing holds only one twice."""
+_ACCELERATOR_SLABS = 4
+"""At most, on each accelerator, where every slab adds kernel launches to every chunk's copy."""
 
 Memory = Callable[[int], Bytes]
 """Where tapes on the CPU get their bytes."""
@@ -143,6 +145,8 @@ class Tape:
         for device, members in groupby(self.layers, lambda layer: layer.keys.device):
             layers = list(members)
             step = max(_SLAB_BYTES // (size(layers[0].keys) + size(layers[0].values)), 1)
+            if device != "cpu":
+                step = max(step, -(-len(layers) // _ACCELERATOR_SLABS))
             for at in range(0, len(layers), step):
                 kinds = [kind for layer in layers[at : at + step] for kind in (layer.keys, layer.values)]
                 sizes = [aligned(size(kind), 256) for kind in kinds]
