@@ -19,12 +19,12 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from kvkeep.core.index import Piece, cover
-from kvkeep.core.keys import Key
+from kvkeep.core.index import Piece
 from kvkeep.eviction.policy import Policy
 from kvkeep.eviction.use import Use
 from kvkeep.host.memory import Bytes, allocate
 from kvkeep.tiers.base import Pages, Ref, Written
+from kvkeep.tiers.disk.covering import covering
 from kvkeep.tiers.disk.database import Database
 from kvkeep.tiers.disk.depth import Depth
 from kvkeep.tiers.disk.direct import read_into, write_all
@@ -76,7 +76,7 @@ class DiskTier:
 
     def locate(self, runs: Sequence[Pages]) -> list[list[Piece[Ref]]]:
         with self._database.reading() as index:
-            return [_cover(index, *run) for run in runs]
+            return [covering(index, *run) for run in runs]
 
     def read(self, ref: Ref, buffer: Bytes) -> tuple[Header, Bytes]:
         try:
@@ -203,7 +203,7 @@ class DiskTier:
 
     def _holders(self, index: Index, chunk: Header) -> list[bytes | None]:
         """The records that hold a chunk's pages, with None for each hole."""
-        pieces = _cover(index, chunk.part, chunk.keys)
+        pieces = covering(index, chunk.part, chunk.keys)
         return [ref.name if ref and self._exists(index, ref.name) else None for _, ref, _ in pieces]
 
     def _exists(self, index: Index, name: bytes) -> bool:
@@ -234,8 +234,3 @@ class DiskTier:
 def _has_lesser(index: Index, than: Standing, size: int) -> bool:
     """Whether records of a lower standing make up `size` bytes."""
     return sum(ref.size for ref, standing in index.lowest(size) if standing[:2] < than[:2]) >= size
-
-
-def _cover(index: Index, part: str, keys: Sequence[Key]) -> list[Piece[Ref]]:
-    found = index.find(part, keys)
-    return cover(range(len(keys)), lambda page: found.get(keys[page]))
