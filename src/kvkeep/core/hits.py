@@ -6,6 +6,7 @@ import numpy as np
 import numpy.typing as npt
 
 from kvkeep.core.layout import Layout
+from kvkeep.core.retention import Full
 
 Present = npt.NDArray[np.bool_]
 """One flag for each page of a group, from the start of the sequence."""
@@ -22,6 +23,12 @@ def holes(present: Present) -> list[range]:
     return list(map(range, edges[::2], edges[1::2]))
 
 
+def first_hole(present: Present) -> int:
+    """How many pages there are from the start on."""
+    at = present.tobytes().find(0)
+    return len(present) if at < 0 else at
+
+
 def hit_limit(layout: Layout, tokens: int) -> int:
     """The longest possible hit. One token is left to compute, because its logits are not stored."""
     return max(tokens - 1, 0) // layout.hit_tokens * layout.hit_tokens
@@ -33,8 +40,14 @@ def longest_hit(layout: Layout, present: Sequence[Present], limit: int) -> int:
     Windows and states make this non-monotonic: 64 may be reusable where 48 is not. So the groups' valid lengths are
     intersected; the minimum of each group's best would be wrong.
     """
-    lengths = np.arange(layout.hit_tokens, limit + 1, layout.hit_tokens)
+    others = []
     for group, pages in zip(layout.groups, present, strict=True):
+        if isinstance(group.retention, Full):
+            limit = min(limit, first_hole(pages) * group.page_tokens)
+        else:
+            others.append((group, pages))
+    lengths = np.arange(layout.hit_tokens, limit + 1, layout.hit_tokens)
+    for group, pages in others:
         holes_before = np.concatenate(([0], np.cumsum(~pages)))
         end = lengths // group.page_tokens
         sinks = np.minimum(-(-group.retention.sinks // group.page_tokens), end)

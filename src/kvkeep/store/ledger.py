@@ -6,9 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
-from kvkeep.core.hits import Present, hit_limit
+from kvkeep.core.hits import Present, first_hole, hit_limit
 from kvkeep.core.keys import Key, Keys
 from kvkeep.core.retention import Full
 from kvkeep.store.stats import Latency, Stats, Tally
@@ -91,7 +89,7 @@ class Ledger:
     def _explain(self, keys: Keys, tokens: int, present: Sequence[Present]) -> str:
         layout = keys.layout
         reaches = [
-            (int(np.argmin(pages)) if not pages.all() else len(pages)) * group.page_tokens
+            first_hole(pages) * group.page_tokens
             for group, pages in zip(layout.groups, present, strict=True)
             if isinstance(group.retention, Full)
         ]

@@ -55,7 +55,7 @@ class LookupPlans:
         for index, (group, present) in enumerate(zip(keys.layout.groups, state.present, strict=True)):
             for run in group.needed(held - held % group.page_tokens):
                 present[run.start : run.stop] = True
-            present |= np.array(books.ram.has_pages(index, keys.pages(index, range(len(present)))), np.bool_)
+            present |= np.frombuffer(books.ram.has_pages(index, keys.pages(index, range(len(present)))), np.bool_)
         if books.lower_tiers and longest_hit(keys.layout, state.present, limit) < limit:
             state.holes = [(group, run) for group, present in enumerate(state.present) for run in holes(present)]
             self.open[ticket.id] = state

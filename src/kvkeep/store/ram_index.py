@@ -63,14 +63,15 @@ class RamIndex:
     def used(self) -> int:
         return self._extents.used
 
-    def has_pages(self, group: int, keys: Sequence[Key]) -> list[bool]:
+    def has_pages(self, group: int, keys: Sequence[Key]) -> bytes:
+        """A flag for each key."""
         pointers = self._pointers[group]
         if not self._incomplete:
-            return list(map(pointers.__contains__, keys))
-        return [
+            return bytes(map(pointers.__contains__, keys))
+        return bytes(
             entries is not None and (entries[0].complete or any(entry.complete for entry in entries))
             for entries in map(pointers.get, keys)
-        ]
+        )
 
     def cover(self, chunk: Chunk, run: range, *, pending: bool = False) -> list[Piece[Entry]]:
         """The entries that hold a chunk, whose pages are `run` of their sequence."""
