@@ -48,7 +48,7 @@ class Cluster:
                 pools.append(_ManualWorkers(count))
                 return pools[-1]
 
-            with mock.patch("kvkeep.store.rank.Workers", workers):
+            with mock.patch("kvkeep.store.rank.Workers", workers), mock.patch("kvkeep.store.mover._NOTE_SECONDS", 0):
                 shard = shards[rank] if shards else None
                 self.movers.append(Mover(ram=ram, tiers=tiers, timeout=600, report=mail.append, shards=shard))
 

@@ -20,6 +20,9 @@ log = logging.getLogger("kvkeep")
 
 _NOTES = "notes"
 _MAX_UNNOTED = 64
+_NOTE_SECONDS = 1.0
+"""The tiers hear of a hit after this long, or before the next save if that is sooner. Telling them at once would
+compete for the GIL with the pass that computes the first token."""
 
 
 class Mover:
@@ -27,9 +30,6 @@ class Mover:
 
     `shards` names this rank's share of each group that ranks split between them. Groups that it leaves out are the
     same on all ranks, and are stored once in a tier that they share.
-
-    The tiers hear of a hit after `note_delay` seconds, or before the next save if that is sooner. Telling them at once
-    would compete for the GIL with the pass that computes the first token.
     """
 
     def __init__(
@@ -41,14 +41,13 @@ class Mover:
         report: Callable[[Result], None],
         shards: Mapping[int, str] | None = None,
         replica: Replica | None = None,
-        note_delay: float = 0,
     ) -> None:
         self._rank = Rank(ram, tiers, timeout, shards or {}, replica or Replica())
         self._report = report
         self._alarms = Alarms()
         self._runs: dict[JobId, Run] = {}
         self._ended = threading.Condition()
-        self._note_delay = note_delay if tiers else 0
+        self._note_delay = _NOTE_SECONDS if tiers else 0
         self._unnoted: list[LoadRun] = []
 
     def look_up(self, job: LookupJob) -> None:

@@ -33,8 +33,6 @@ from kvkeep.tiers.opening import open_tiers
 
 T = TypeVar("T")
 
-_NOTE_SECONDS = 1.0
-
 
 class Store:
     """Keeps KV in RAM, on disk and in a pool for an engine that owns its pages. Keywords are the settings.
@@ -58,9 +56,7 @@ class Store:
             chunk_tokens=chosen.chunk_tokens,
             witness=self._recorder,
         )
-        self._mover = Mover(
-            ram=ram, tiers=tiers, timeout=chosen.timeout, report=self._receive, note_delay=_NOTE_SECONDS
-        )
+        self._mover = Mover(ram=ram, tiers=tiers, timeout=chosen.timeout, report=self._receive)
         self.notes = Notes(disk, chosen.timeout)
         self._given_up: set[Save] = set()
         self._pid = os.getpid()
