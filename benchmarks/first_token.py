@@ -14,7 +14,7 @@ from transformers import DynamicCache
 
 import kvkeep
 
-ROUNDS = 15
+ROUNDS = 45
 
 
 def drop_page_cache(folder):
