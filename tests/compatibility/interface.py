@@ -45,7 +45,7 @@ INTERNAL = {
     "Save": {"ended", "id", "seconds", "size", "sources", "started", "visible"},
     "Span": {"within"},
     "Store": {"drop_save", "pass_over", "witness"},
-    "TorchDevice": {"page_count", "to_device", "to_host", "to_segments"},
+    "TorchDevice": {"overlaps", "page_count", "to_device", "to_host", "to_segments"},
     "Trace": {"position"},
     "Window": {"lookback"},
 }
