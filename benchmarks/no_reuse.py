@@ -38,13 +38,17 @@ def with_kvkeep(model, ids, folder):
 def main():
     model = load_model()
     generate(model, tokens(PREFIX + NEW, 0))  # Warms up torch and the allocator.
-    rounds = [], []
+    plain_rounds, kept_rounds = [], []
     with scratch_folder() as folder:
         for round_ in range(ROUNDS):
             ids = tokens(PREFIX + NEW, 1 + round_)
             for attached in (round_ % 2, not round_ % 2):
-                rounds[attached].append(with_kvkeep(model, ids, folder) if attached else call(model, ids))
-    (plain, plain_outside), (kept, kept_outside, saving) = (zip(*side, strict=True) for side in rounds)
+                if attached:
+                    kept_rounds.append(with_kvkeep(model, ids, folder))
+                else:
+                    plain_rounds.append(call(model, ids))
+    plain, plain_outside = zip(*plain_rounds, strict=True)
+    kept, kept_outside, saving = zip(*kept_rounds, strict=True)
     ratios = [ours / theirs for ours, theirs in zip(kept, plain, strict=True)]
     print(f"A new {PREFIX + NEW}-token prompt, to its first token and saved: median (least-most) of {ROUNDS} rounds")
     print(f"  without kvkeep {spread(plain, 2)} s")
