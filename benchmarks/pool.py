@@ -1,6 +1,7 @@
 """Valkey and Mooncake on loopback: reads, writes and a long lookup, each beside a bare client in the same run."""
 
 import contextlib
+import functools
 import statistics
 import sys
 import time
@@ -48,11 +49,18 @@ def bare_valkey(client, pointers, records):
     assert all(second.execute())
 
 
+@functools.cache
+def pointer_slots(client):
+    memory = np.zeros((2048, 64), np.uint8)
+    assert client.register_buffer(memory.ctypes.data, memory.nbytes) == 0
+    return memory, [slot.ctypes.data for slot in memory]
+
+
 def bare_mooncake(client, pointers, records):
-    batches = [pointers[at : at + 2048] for at in range(0, len(pointers), 2048)]
-    for call in (client.batch_is_exist, client.get_batch):
-        for batch in batches:
-            call(batch)
+    _, slots = pointer_slots(client)
+    for at in range(0, len(pointers), len(slots)):
+        batch = pointers[at : at + len(slots)]
+        assert min(client.batch_get_into(batch, slots[: len(batch)], [64] * len(batch))) > 0
     assert all(code == 1 for code in client.batch_is_exist(records))
 
 

@@ -67,22 +67,34 @@ class LoadRun(CopyRun):
         return self._size(read.placement.group, read.extent.pages)
 
     def _locate(self, watched: WatchedTier) -> None:
-        """Start a read for each record that has wanted pages. The others are left for the next tier."""
+        """What this tier lacks is left for the next."""
+        self._wanted = self._start_reads(watched, self._wanted, frozenset())
+        if self._wanted and watched is self._rank.tiers[-1]:
+            self._fault("missing")
+
+    def _start_reads(self, watched: WatchedTier, reads: Sequence[TierRead], gone: frozenset[Ref]) -> list[TierRead]:
+        """Start a read for each record that has some of these pages, and return the other pages."""
         with self._reading(watched) as tier:
-            covers = tier.locate([Pages(self._rank.part(read.span.group), read.keys) for read in self._wanted])
+            covers = tier.locate([Pages(self._rank.part(read.span.group), read.keys) for read in reads])
         missing = []
-        for read, pieces in zip(self._wanted, covers, strict=True):
+        for read, pieces in zip(reads, covers, strict=True):
             start = read.span.first
             for run, ref, first in pieces:
                 part = read.within(range(start + run.start, start + run.stop))
-                if ref is None:
+                if ref is None or ref in gone:
                     missing.append(part)
                 else:
-                    work = partial(self._from_tier, watched, ref, start + first, part)
+                    work = partial(self._follow, watched, ref, start + first, part, gone)
                     self._spawn(watched.readers, self._pages, work)
-        self._wanted = missing
-        if missing and watched is self._rank.tiers[-1]:
-            self._fault("missing")
+        return missing
+
+    def _follow(self, watched: WatchedTier, ref: Ref, first: int, read: TierRead, gone: frozenset[Ref]) -> None:
+        """A record that has gone since it was located may have been a tail, whose pages are now in a longer one."""
+        try:
+            self._from_tier(watched, ref, first, read)
+        except MissingRecordError:
+            if self._start_reads(watched, [read], gone | {ref}):
+                raise
 
     def _from_tier(self, watched: WatchedTier, ref: Ref, first: int, read: TierRead) -> None:
         group = read.span.group

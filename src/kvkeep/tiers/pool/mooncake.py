@@ -24,11 +24,14 @@ from kvkeep.tiers.pool.convoy import Convoy
 from kvkeep.tiers.record import MissingRecordError, RecordError
 
 _NO_SPACE, _TOO_SMALL, _TRANSFER_FAILED, _NO_MASTER = -200, -600, -800, -900
-_GONE = (-703, -704, -707)
-"""Not complete yet, not found, and read for longer than its lease."""
+_BEING_WRITTEN, _NOT_FOUND, _LEASE_OVER = -703, -704, -707
+_GONE = (_BEING_WRITTEN, _NOT_FOUND, _LEASE_OVER)
 
 _POINTER_BYTES = 4 << 20
+_POINTER_SLOT = 64
 _POINTER_SECONDS = 0.001
+_REWRITE_WAITS = (0.002, 0.004, 0.008, 0.016, 0.032, 0.064)
+"""Nobody can read a pointer while it is being set, as those of a growing tail are for each new page."""
 _NAMES_A_CALL = 2048
 _EVICTION_WAITS = (0.02, 0.05, 0.1, 0.2)
 """A full master refuses a value, and only then makes room."""
@@ -81,10 +84,15 @@ class Mooncake:
         return []
 
     def get_pointers(self, names: Sequence[str]) -> list[bytes | None]:
-        present = [name for name, is_there in zip(names, self.has(names), strict=True) if is_there]
         with self._using():
-            values = self._get_pointers(present) if present else {}
-        return list(map(values.get, names))
+            found = self._get_pointers(list(names)) if names else {}
+            for seconds in _REWRITE_WAITS:
+                hidden = [name for name, value in found.items() if value is None]
+                if not hidden or seconds > self._patience / 8:
+                    break
+                time.sleep(seconds)
+                found = {name: value for name, value in found.items() if value} | self._get_pointers(hidden)
+        return list(map(found.get, names))
 
     def put_pointers(self, names: Sequence[str], values: Sequence[bytes]) -> None:
         with self._using():
@@ -110,7 +118,7 @@ class Mooncake:
     def put(self, name: str, head: bytes, payload: Bytes) -> None:
         """The record passes through a buffer of its own. Registering the RAM tier would commit all of it at once."""
         size = len(head) + len(payload)
-        with self._using(), self._outgoing(size) as buffer:
+        with self._using(), self._registered_buffer(size) as buffer:
             buffer[: len(head)] = np.frombuffer(head, np.uint8)
             buffer[len(head) : size] = payload
             for seconds in (0, *_EVICTION_WAITS):
@@ -160,19 +168,34 @@ class Mooncake:
                 return self._transfer(call, records[:at]) + self._transfer(call, records[at:])
             seen.add(name)
         names, buffers = zip(*records, strict=True)
-        addresses, start = [buffer.ctypes.data for buffer in buffers], time.monotonic()
+        addresses = [buffer.ctypes.data for buffer in buffers]
+        return self._call(call, list(names), addresses, list(map(len, buffers)), buffers)
+
+    def _call(
+        self, call: str, names: list[str], addresses: list[int], sizes: list[int], buffers: Sequence[Bytes]
+    ) -> list[int]:
+        start = time.monotonic()
         with self._using(probing=True):
-            codes = list(getattr(self.client, call)(list(names), addresses, list(map(len, buffers))))
+            codes = list(getattr(self.client, call)(names, addresses, sizes))
         if _TRANSFER_FAILED in codes and time.monotonic() - start > _LATE_SECONDS:
             _in_limbo.extend(buffers)
             raise StrayTransferError("Mooncake gave up on a transfer")
         return codes
 
-    def _get_batches(self, groups: list[list[str]]) -> list[dict[str, bytes]]:
-        names = list({name for group in groups for name in group})
-        with self._using(probing=True):
-            values = [value for batch in _batches(names) for value in self.client.get_batch(batch)]
-        return [dict(zip(names, values, strict=False))] * len(groups)
+    def _get_batches(self, groups: list[list[str]]) -> list[dict[str, bytes | None]]:
+        """Pointers that are not there are left out, and those that are being set are None."""
+        found: dict[str, bytes | None] = {}
+        with self._using(probing=True), self._registered_buffer(_NAMES_A_CALL * _POINTER_SLOT) as buffer:
+            for names in _batches(list({name for group in groups for name in group})):
+                start, size = buffer.ctypes.data, len(names) * _POINTER_SLOT
+                addresses = list(range(start, start + size, _POINTER_SLOT))
+                codes = self._call("batch_get_into", names, addresses, [_POINTER_SLOT] * len(names), [buffer])
+                _checked([min({*codes} - {*_GONE, _TOO_SMALL, _TRANSFER_FAILED}, default=0)])
+                slots = buffer[:size].tobytes()
+                for name, at, code in zip(names, range(0, size, _POINTER_SLOT), codes, strict=True):
+                    if code > 0 or code == _BEING_WRITTEN:
+                        found[name] = slots[at : at + code] if code > 0 else None
+        return [{name: found[name] for name in group if name in found} for group in groups]
 
     def _upsert(self, groups: list[dict[str, bytes]]) -> list[int]:
         pointers = {name: value for group in groups for name, value in group.items()}
@@ -246,14 +269,14 @@ class Mooncake:
         self.client.unregister_buffer(address)
 
     @contextlib.contextmanager
-    def _outgoing(self, size: int) -> Iterator[Bytes]:
+    def _registered_buffer(self, size: int) -> Iterator[Bytes]:
         with self._lock:
             buffer = self._spare.pop() if self._spare else None
         if buffer is None or len(buffer) < size:
             buffer = allocate(size)
             self.register(buffer)
         yield buffer
-        self._spare.append(buffer)  # After a failure, a transfer may still be reading it.
+        self._spare.append(buffer)  # After a failure, a transfer may still be using it.
 
 
 def _client_class() -> Any:

@@ -17,6 +17,8 @@ from kvkeep.tiers.pool.keeper import Keeper
 from kvkeep.tiers.pool.pointers import NAME_BYTES, Pointer, pack, unpack
 from kvkeep.tiers.record import FORMAT, Header, MissingRecordError, RecordError, decode, encode
 
+_SURVEYS = 4
+
 
 class DamagedValueError(RecordError, OSError):
     """It is a fault of the tier as well, so that a pool which keeps serving damage is rested."""
@@ -37,11 +39,9 @@ class PoolTier:
         return self._keeper.problem is not None
 
     def locate(self, runs: Sequence[Pages]) -> list[list[Piece[Ref]]]:
-        """Two round trips: one for the pointers of all pages, and one for the records that they name."""
-        values = iter(self.backend.get_pointers([name for run in runs for name in self._pointer_names(*run)]))
-        pointers = [list(itertools.islice(values, len(keys))) for _, keys in runs]
-        names = list({value[:NAME_BYTES]: None for run in pointers for value in run if value})
-        kept = set(itertools.compress(names, self.backend.has([self._record_name(name) for name in names])))
+        values, kept = self._survey([name for run in runs for name in self._pointer_names(*run)])
+        rest = iter(values)
+        pointers = [list(itertools.islice(rest, len(keys))) for _, keys in runs]
         return [_cover(keys, run, kept) for (_, keys), run in zip(runs, pointers, strict=True)]
 
     def read(self, ref: Ref, buffer: Bytes) -> tuple[Header, Bytes]:
@@ -91,6 +91,20 @@ class PoolTier:
     def close(self) -> None:
         self._keeper.close()
         self.backend.close()
+
+    def _survey(self, names: Sequence[str]) -> tuple[list[bytes | None], set[bytes]]:
+        """The pointers, and those of their records that are there. That takes two round trips if all of them are.
+
+        A longer record may replace a tail between the two. Unlike an eviction, that changes the tail's pointers.
+        """
+        for _ in range(_SURVEYS):
+            values = self.backend.get_pointers(names)
+            places = {value[:NAME_BYTES]: at for at, value in enumerate(values) if value}
+            kept = set(itertools.compress(places, self.backend.has([self._record_name(name) for name in places])))
+            dangling = {names[at]: values[at] for name, at in places.items() if name not in kept}
+            if not dangling or self.backend.get_pointers(list(dangling)) == list(dangling.values()):
+                break
+        return values, kept
 
     def _record_name(self, name: bytes) -> str:
         return f"{self._prefix}r:{name.hex()}"
