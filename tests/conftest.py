@@ -1,6 +1,7 @@
 import gc
 import importlib.util
 import os
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -34,6 +35,14 @@ def short_pauses():
     gc.freeze()
     yield
     gc.unfreeze()
+
+
+@pytest.fixture
+def ctrl_c():
+    """A shell starts its background jobs with SIGINT ignored."""
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, handler)
 
 
 @pytest.fixture

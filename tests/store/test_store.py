@@ -203,6 +203,7 @@ def test_closing_ends_every_thread_and_further_use(disk):
         store.lookup(Keys(FULL, "model"))
 
 
+@pytest.mark.usefixtures("ctrl_c")
 def test_ctrl_c_in_the_middle_of_a_save_waits_until_the_job_has_started(store, monkeypatch):
     engine, reserve = Engine(FULL), RamIndex.reserve
     with monkeypatch.context() as patch:

@@ -192,6 +192,7 @@ def test_an_interrupt_in_mid_pass_leaves_no_half_written_page():
 
 
 @pytest.mark.parametrize(("owner", "name"), [(Table, "put"), (PageIndex, "publish"), (Table, "narrow")])
+@pytest.mark.usefixtures("ctrl_c")
 def test_ctrl_c_never_leaves_the_bookkeeping_half_done(owner, name, monkeypatch):
     original = getattr(owner, name)
 
