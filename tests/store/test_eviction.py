@@ -1,6 +1,7 @@
 """Policies and hints in the real tiers, each of which has room for eight chunks."""
 
 import contextlib
+import threading
 import time
 
 import pytest
@@ -12,6 +13,7 @@ from kvkeep.eviction import POLICIES
 from kvkeep.host.memory import allocate
 from kvkeep.planner import replay
 from kvkeep.settings import load_settings
+from kvkeep.store.save_run import SaveRun
 from kvkeep.tiers.disk.opening import open_disk
 from kvkeep.tiers.record import Header
 from tests.support.engine import HYBRID, LARGE, Engine, sequence
@@ -201,6 +203,23 @@ def test_the_store_gets_the_hits_of_the_replay(tier, disk):
     real, replayed, held = eviction_store.compare(requests, tier, 300, "adaptive", disk)
     assert real == pytest.approx(replayed, abs=0.015 if tier == "disk" else 0.01)
     assert real > replay(requests, [held], ["lru"])[0].hit_rate + 0.02
+
+
+def test_a_chunk_that_finds_no_room_stops_those_after_it_and_not_a_late_one_before_it(disk, engine, monkeypatch):
+    tokens, write, refused = chunks(9, 0), SaveRun._write, threading.Event()
+    first = engine.keys(tokens).pages(0, range(1))[0]
+
+    def first_is_late(run, *args):
+        if any(isinstance(arg, Header) and arg.keys[0] == first for arg in args):
+            assert refused.wait(30)
+        write(run, *args)
+        if run._failed:
+            refused.set()
+
+    monkeypatch.setattr(SaveRun, "_write", first_is_late)
+    with Store(disk=disk, **ON_DISK) as store:
+        engine.save(store, tokens)
+        assert kept(store, engine, tokens) == 8
 
 
 def test_a_writer_that_overtakes_leaves_room_for_the_chunks_before_it(disk):

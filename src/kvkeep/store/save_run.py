@@ -37,7 +37,8 @@ class SaveRun(CopyRun):
         for _ in (Filled, Released):  # `Ended` is the last result.
             self._ending.expect()
         self._writing = Gate(self._written)
-        self._failed: set[WatchedTier] = set()
+        self._failed: dict[WatchedTier, int] = {}
+        """The position of the first chunk that a tier has not kept."""
 
     def start(self) -> None:
         self._spawn(self._rank.saver, self._filling, self._fill)
@@ -79,7 +80,7 @@ class SaveRun(CopyRun):
 
     def _is_usable(self, watched: WatchedTier) -> bool:
         if not (usable := watched.writes.available()):
-            self._failed.add(watched)
+            self._failed[watched] = 0
             self._goes_without(watched.tier.name)
         return usable
 
@@ -95,24 +96,24 @@ class SaveRun(CopyRun):
                 ours = [(keep, header) for keep, header in ours if self._rank.looks_after(watched, header)]
                 with watched.writes.watch():
                     scores = watched.tier.refresh([header for _, header in ours], self._job.use)
-                for (keep, header), score in zip(ours, scores, strict=True):
+                for at, ((keep, header), score) in enumerate(zip(ours, scores, strict=True)):
                     if score is not None and (keep.extent or keep.placement):
-                        self._spawn(watched.writers, writing, partial(self._write, watched, keep, header, score))
+                        self._spawn(watched.writers, writing, partial(self._write, watched, at, keep, header, score))
         writing.finish()
 
-    def _write(self, watched: WatchedTier, keep: Keep, header: Header, score: float) -> None:
-        if watched in self._failed:
+    def _write(self, watched: WatchedTier, at: int, keep: Keep, header: Header, score: float) -> None:
+        if at > self._failed.get(watched, at):
             return
         if keep.extent is not None:
             with self._extents.passage():
-                self._write_payload(watched, header, self._in_ram(keep.extent.offset, header.size), score)
+                self._write_payload(watched, at, header, self._in_ram(keep.extent.offset, header.size), score)
         elif keep.placement is not None:
             with watched.write_staging.borrow(header.size, self._pinner, self.deadline) as payload:
                 with self._device() as device:
                     device.to_host([Move(_pad(payload, header.size), keep.placement)])
-                self._write_payload(watched, header, payload, score)
+                self._write_payload(watched, at, header, payload, score)
 
-    def _write_payload(self, watched: WatchedTier, header: Header, payload: Bytes, score: float) -> None:
+    def _write_payload(self, watched: WatchedTier, at: int, header: Header, payload: Bytes, score: float) -> None:
         kept = False
         with self._surviving():
             with watched.writes.watch(header.size):
@@ -120,7 +121,8 @@ class SaveRun(CopyRun):
             self._count("evictions", watched.tier.name, evicted)
             self._count("saved_bytes", watched.tier.name, header.size * kept)
         if not kept:  # What follows is worth less, or useless without this chunk.
-            self._failed.add(watched)
+            with self._lock:
+                self._failed[watched] = min(at, self._failed.get(watched, at))
             self._dropped = self._dropped or "no_room"
 
     def _in_ram(self, offset: int, size: int) -> Bytes:
