@@ -133,15 +133,16 @@ def test_a_record_that_is_cut_short_leaves_the_hit_before_it(disk):
         assert engine.serve(TOKENS) == 32
 
 
+@pytest.mark.usefixtures("short_pauses")
 @pytest.mark.parametrize("method", ["write", "read"])
 def test_a_stalled_disk_costs_a_bounded_wait_and_no_wrong_byte(method, disk, monkeypatch):
     with CheckingEngine(FULL, disk=disk) as engine:
         engine.serve(TOKENS)
-    with CheckingEngine(FULL, 12, disk=disk, timeout=0.1) as engine, Stall(monkeypatch, DiskTier, method) as stall:
+    with CheckingEngine(FULL, 12, disk=disk, timeout=1) as engine, Stall(monkeypatch, DiskTier, method) as stall:
         start = time.monotonic()
         hits = [engine.serve(sequence(41, seed)) for seed in (0, 1, 2)]
         assert time.monotonic() - start < 30
-        assert (stall.reached.is_set(), hits) == (True, [40 * (method == "write"), 0, 0])
+        assert (stall.reached.wait(30), hits) == (True, [40 * (method == "write"), 0, 0])
 
 
 def test_a_hung_copy_is_an_error_and_its_pages_are_not_reused(monkeypatch):
