@@ -207,12 +207,11 @@ def test_the_store_gets_the_hits_of_the_replay(tier, disk):
 
 def test_a_chunk_that_finds_no_room_stops_those_after_it_and_not_a_late_one_before_it(disk, engine, monkeypatch):
     tokens, write, refused = chunks(9, 0), SaveRun._write, threading.Event()
-    first = engine.keys(tokens).pages(0, range(1))[0]
 
-    def first_is_late(run, *args):
-        if any(isinstance(arg, Header) and arg.keys[0] == first for arg in args):
+    def first_is_late(run, watched, at, *rest):
+        if at == 0:
             assert refused.wait(30)
-        write(run, *args)
+        write(run, watched, at, *rest)
         if run._failed:
             refused.set()
 

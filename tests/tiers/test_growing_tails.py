@@ -78,11 +78,10 @@ def test_every_fetch_hits_while_a_reply_is_saved_page_by_page(pair, monkeypatch)
     monkeypatch.setattr("kvkeep.tiers.pool.tier._SURVEYS", 64)
     monkeypatch.setattr("kvkeep.tiers.pool.mooncake._REWRITE_WAITS", [0.002] * 5000)
     with ThreadPoolExecutor(1) as thread:
-        growing = thread.map(pair.grow, range(12, 257, 4))
-        end, hits = thread.submit(list, growing), set()
-        while not end.done():
+        growing, hits = thread.submit(lambda: [pair.grow(length) for length in range(12, 257, 4)]), set()
+        while not growing.done():
             hits.add(pair.fetch())
-        end.result()
+        growing.result()
     assert (hits, pair.reader.stats().faults) == ({8}, {})
 
 
