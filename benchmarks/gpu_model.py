@@ -119,7 +119,7 @@ def main():
     shape, saved, length = (TINY, 2 << 20, 512) if options.tiny else (LLAMA_8B, 256 << 20, 32_000)
     model = build_model(shape, device)
     with torch.no_grad(), tempfile.TemporaryDirectory(prefix=".scratch-", dir=options.disk) as folder:
-        decoding = decode_beside_saves(model, Workload(GEOMETRIES[DEFAULT_GEOMETRY], saved, device))
+        decoding = decode_beside_saves(model, Workload(GEOMETRIES[DEFAULT_GEOMETRY], saved, device, "auto"))
         print(json.dumps({"decode": decoding, "first_token": first_token(model, length, folder)}))
 
 

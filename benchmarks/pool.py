@@ -27,7 +27,7 @@ TOKENS, PAGE_TOKENS, CHUNK_TOKENS = 128_000, 16, 64
 
 def transfers(label, url):
     for name in ("llama-3.1-8b", "smollm2-135m"):
-        work = Workload(GEOMETRIES[name], LARGEST_SIZE, torch.device("cpu"))
+        work = Workload(GEOMETRIES[name], LARGEST_SIZE, torch.device("cpu"), "auto")
         for hop in pool_hops(work, load_settings(pool=url).pool, {}):
             ours, bare = spread(hop.rates, 2), spread(hop.limits, 2)
             print(f"{label}, {name}, {hop.name}: {ours} GB/s beside {bare} ({hop.limit}): {hop.share:.0%}", flush=True)

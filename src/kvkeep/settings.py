@@ -7,7 +7,16 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import platformdirs
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, ValidationError, field_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
 
 from kvkeep.errors import SettingsError
 from kvkeep.eviction import DEFAULT_POLICY, POLICIES
@@ -17,6 +26,7 @@ from kvkeep.host.sizes import parse_size
 
 MIN_DISK_SIZE = 1 << 20
 
+_CHOICES = {"policy": tuple(POLICIES), "copier": ("auto", "kernel", "torch")}
 _PREFIX = "KVKEEP_"
 _SERVICE_LINK = re.compile(r"\w+_(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT(_\d+_(TCP|UDP|SCTP)\w*)?)")
 """Kubernetes sets these in every pod of a namespace that has a service whose name starts with kvkeep."""
@@ -101,17 +111,22 @@ class Settings(BaseModel):
     timeout: float = Field(
         2.0, gt=0, le=86400, description="Seconds that a request waits for the tiers. Default: 2.", examples=["2"]
     )
+    copier: str = Field(
+        "auto",
+        description="How a GPU's pages are copied: kernel, torch, or auto for the kernel wherever it can run.",
+        examples=["kernel"],
+    )
     trace: Annotated[Path | None, BeforeValidator(_file)] = Field(
         None,
         description="Record the traffic in this file, with no text, for `kvkeep plan`. Default: off.",
         examples=["~/traffic.jsonl"],
     )
 
-    @field_validator("policy")
+    @field_validator(*_CHOICES)
     @classmethod
-    def _known_policy(cls, name: str) -> str:
-        if name.strip().lower() not in POLICIES:
-            raise ValueError(f"{name!r} is not one of {', '.join(POLICIES)}")
+    def _known_choice(cls, name: str, info: ValidationInfo) -> str:
+        if name.strip().lower() not in (choices := _CHOICES[str(info.field_name)]):
+            raise ValueError(f"{name!r} is not one of {', '.join(choices)}")
         return name.strip().lower()
 
     def host_ram(self) -> int:
@@ -127,9 +142,23 @@ class Settings(BaseModel):
 def load_settings(**explicit: Any) -> Settings:
     """Combine explicit values with the environment. None means not given."""
     _refuse_unknown(list(explicit), list(Settings.model_fields))
-    variables = {name.upper(): text for name, text in os.environ.items() if name.upper().startswith(_PREFIX)}
-    variables = {name: text for name, text in variables.items() if not _SERVICE_LINK.fullmatch(name)}
+    variables = _variables()
     _refuse_unknown(list(variables), [_PREFIX + name.upper() for name in Settings.model_fields])
+    return _validate(explicit, variables)
+
+
+def load_copier(explicit: str | None) -> str:
+    """The `copier` setting alone, for a device that is made before any store."""
+    variables = {} if explicit else {name: text for name, text in _variables().items() if name == f"{_PREFIX}COPIER"}
+    return _validate({"copier": explicit}, variables).copier
+
+
+def _variables() -> dict[str, str]:
+    variables = {name.upper(): text for name, text in os.environ.items() if name.upper().startswith(_PREFIX)}
+    return {name: text for name, text in variables.items() if not _SERVICE_LINK.fullmatch(name)}
+
+
+def _validate(explicit: dict[str, Any], variables: dict[str, str]) -> Settings:
     given = {name: value for name, value in explicit.items() if value is not None}
     inherited = {name.removeprefix(_PREFIX).lower(): text for name, text in variables.items() if text}
     try:

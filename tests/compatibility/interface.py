@@ -44,8 +44,8 @@ INTERNAL = {
     "Request": {"stores"},
     "Save": {"ended", "id", "seconds", "size", "sources", "started", "visible"},
     "Span": {"within"},
-    "Store": {"drop_save", "pass_over", "witness"},
-    "TorchDevice": {"overlaps", "page_count", "to_device", "to_host", "to_segments"},
+    "Store": {"drop_save", "pass_over", "wait_for_pinning", "witness"},
+    "TorchDevice": {"batch_bytes", "overlaps", "page_count", "to_device", "to_host", "to_segments", "using"},
     "Trace": {"position"},
     "Window": {"lookback"},
 }

@@ -1,4 +1,4 @@
-"""The staged copier with many batches in flight: on CPU tensors behind late streams, and on an accelerator."""
+"""The torch path with many batches in flight: on CPU tensors behind late streams, and on an accelerator."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,11 +8,12 @@ import torch
 
 from kvkeep.core.placement import Placement
 from kvkeep.devices import accelerator, cuda
-from kvkeep.devices.accelerator import StagedCopier
+from kvkeep.devices.accelerator import IndexCopier
 from kvkeep.devices.banks import stack
 from kvkeep.devices.base import Move
 from kvkeep.devices.simulated import SimulatedStream
 from kvkeep.host.memory import HostMemory, Pinning
+from tests.support.kernel import pin_without_cuda
 
 SEGMENTS, CHUNKS, SLOTS = 6, 24, 4
 
@@ -24,10 +25,11 @@ class Rig:
         self.page_bytes = SEGMENTS * fragment
         self.pool = torch.randint(0, 256, (SEGMENTS, CHUNKS * SLOTS, fragment), dtype=torch.uint8).to(device)
         self.written = self.pool.cpu().numpy().copy()
-        self.copier = StagedCopier(stack(list(self.pool)), self.page_bytes)
+        self.copier = IndexCopier(stack(list(self.pool)), self.page_bytes)
         self.memory = HostMemory(self.pool.numel(), Pinning())
         pinner = cuda.CudaPinner(self.pool.device) if self.pool.is_cuda else None
         self.chunks = self.memory.view(0, self.pool.numel(), pinner).reshape(CHUNKS, -1)
+        self.memory.settle()
         self.numbers = np.random.default_rng(0).permutation(CHUNKS * SLOTS).reshape(CHUNKS, SLOTS)
         self.moves = [
             Move(chunk, Placement(0, range(SLOTS), tuple(pages.tolist())))
@@ -112,12 +114,14 @@ def test_adjacent_chunks_share_a_dma_up_to_the_edge_of_a_registration(monkeypatc
     size = rig.chunks[0].size
 
     def dma_slices(address, length):
-        parts = cuda.dma_slices(address, length)
+        parts = list(cuda.dma_slices(address, length))
         sizes.extend(part.stop - part.start for part in parts)
         return parts
 
     monkeypatch.setattr(accelerator, "dma_slices", dma_slices)
-    monkeypatch.setattr(cuda, "_edges", [rig.chunks[20].ctypes.data + 8])
+    pin_without_cuda(monkeypatch)
+    for start, length in ((0, 20 * size + 8), (20 * size + 8, 4 * size - 8)):
+        cuda.CudaPinner(None).pin(rig.chunks.ctypes.data + start, length)
     rig.copier.to_host([*rig.moves[3:], *rig.moves[:3]])
     assert sizes == [17 * size + 8, 4 * size - 8, 3 * size]
     assert rig.chunks_are_right()

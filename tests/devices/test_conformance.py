@@ -1,5 +1,5 @@
-"""What every device must do. "staged" runs the accelerator's batching and indexing on CPU tensors, and
-"jax-staged" runs JAX's on CPU devices.
+"""What every device must do. "staged" runs the torch path's batching and indexing on CPU tensors, "kernel" runs the
+copy kernel on them, and "jax-staged" runs JAX's batching on CPU devices.
 """
 
 import numpy as np
@@ -13,8 +13,10 @@ from kvkeep.devices import accelerator
 from kvkeep.devices.base import Move
 from kvkeep.devices.simulated import SimulatedDevice
 from tests.support import jax_engine
+from tests.support.kernel import interpret
 
 PAGES = 12
+ACCELERATORS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("accelerator", "accelerator-torch")]
 
 SHAPES = {
     "separate": lambda new: [new(PAGES, 2, 4, 8) for _ in range(3)],
@@ -45,7 +47,8 @@ def on_jax(tensors, layout, where):
         "simulated",
         "cpu",
         "staged",
-        pytest.param("accelerator", marks=pytest.mark.gpu),
+        "kernel",
+        *ACCELERATORS,
         pytest.param("jax", marks=[pytest.mark.jax, pytest.mark.slow]),
         pytest.param("jax-staged", marks=[pytest.mark.jax, pytest.mark.slow]),
         pytest.param("jax-gpu", marks=[pytest.mark.jax, pytest.mark.gpu]),
@@ -53,10 +56,13 @@ def on_jax(tensors, layout, where):
 )
 def make(request, monkeypatch):
     """Gives a device with random contents, and a function that reads each segment as [page, byte]."""
-    where = torch.accelerator.current_accelerator() if request.param == "accelerator" else "cpu"
+    where = torch.accelerator.current_accelerator() if request.param.startswith("accelerator") else "cpu"
     monkeypatch.setattr(accelerator, "STAGING_BYTES", 2048)
     if request.param == "staged":
-        monkeypatch.setattr("kvkeep.devices.torch._copier", lambda _: accelerator.StagedCopier)
+        monkeypatch.setattr("kvkeep.devices.copiers.CpuCopier", accelerator.IndexCopier)
+    if request.param == "kernel":
+        interpret(monkeypatch)
+    copier = {"kernel": "kernel", "accelerator-torch": "torch"}.get(request.param)
     if request.param == "jax-staged":
         jax_engine.as_on_an_accelerator(monkeypatch)
 
@@ -71,7 +77,7 @@ def make(request, monkeypatch):
         if request.param.startswith("jax"):
             return on_jax(tensors, layout, jax_engine.devices("gpu" if request.param == "jax-gpu" else "cpu")[0])
         if request.param != "simulated":
-            return TorchDevice(layout, {0: tensors}), lambda: [page_bytes(tensor) for tensor in tensors]
+            return TorchDevice(layout, {0: tensors}, copier=copier), lambda: [page_bytes(tensor) for tensor in tensors]
         device = SimulatedDevice(layout, PAGES)
         device.pages[0][:] = np.hstack([page_bytes(tensor) for tensor in tensors])
         return device, lambda: np.hsplit(device.pages[0].copy(), np.cumsum(sizes)[:-1])
@@ -111,9 +117,7 @@ def test_filling_some_slots_leaves_the_others(make):
     assert (slots[:, 1] == np.stack(read())[:, 5]).all()
 
 
-@pytest.mark.parametrize(
-    "make", ["simulated", "cpu", "staged", pytest.param("accelerator", marks=pytest.mark.gpu)], indirect=True
-)
+@pytest.mark.parametrize("make", ["simulated", "cpu", "staged", "kernel", *ACCELERATORS], indirect=True)
 @pytest.mark.parametrize("shape", SHAPES)
 def test_a_stage_of_a_layered_load_fills_only_its_segments(make, shape):
     source, read_source = make(shape, torch.bfloat16)

@@ -5,7 +5,9 @@ from kvkeep import Full, Group, Keys, Layout, Lease, Span, Store, TorchDevice, U
 from kvkeep.devices import cuda
 from kvkeep.devices.banks import stack
 from kvkeep.host.memory import HostMemory, Pinning
+from tests.support.kernel import pin_without_cuda
 
+MIB = 1 << 20
 LAYOUT = Layout((Group(Full(), 4, (1 << 16,) * 8),))
 DEVICES = ["cpu", pytest.param("accelerator", marks=pytest.mark.gpu)]
 
@@ -32,20 +34,27 @@ def test_tensors_must_match_the_layout():
 
 
 def test_a_dma_never_crosses_the_edge_of_a_registration(monkeypatch):
-    monkeypatch.setattr(cuda, "_edges", [100, 200, 200, 300])
-    assert cuda.dma_slices(100, 100) == [slice(0, 100)]
-    assert cuda.dma_slices(150, 200) == [slice(0, 50), slice(50, 150), slice(150, 200)]
+    pin_without_cuda(monkeypatch)
+    for start in (8 * MIB, 4 * MIB):
+        cuda.CudaPinner(None).pin(start, 4 * MIB)
+
+    def cuts(start, size):
+        return [(part.start // MIB, part.stop // MIB) for part in cuda.dma_slices(start * MIB, size * MIB)]
+
+    assert cuts(4, 4) == [(0, 4)]
+    assert cuts(3, 14) == [(0, 1), (1, 5), (5, 9), (9, 11), (11, 13), (13, 14)]  # The rest may be pinned at any moment.
 
 
 @pytest.mark.parametrize("where", DEVICES)
 @pytest.mark.parametrize("ram", ["1GiB", 0])
-def test_a_round_trip_waits_for_the_work_before_its_fences(where, ram, disk):
+@pytest.mark.parametrize("copier", ["auto", "torch"])
+def test_a_round_trip_waits_for_the_work_before_its_fences(where, ram, copier, disk):
     def keep_busy():
         work = torch.ones(4096, 4096, device=pages.device)
         for _ in range(0 if where == "cpu" else 50):
             work = work @ work
 
-    with torch.inference_mode(), Store(ram=ram, disk=disk) as store:
+    with torch.inference_mode(), Store(ram=ram, disk=disk, copier=copier) as store:
         pages = pool(where)
         device, keys = TorchDevice(LAYOUT, {0: list(pages)}), Keys(LAYOUT, "model", range(401))
         written = torch.rand_like(pages[:, :100])
@@ -70,6 +79,7 @@ def test_host_memory_is_really_pinned_and_a_refusal_leaves_the_gpu_usable():
         pytest.skip("only CUDA memory is pinned")
     memory = HostMemory(64 << 20, Pinning())
     view = memory.view(0, 4096, pinner)
+    memory.settle()
     assert torch.from_numpy(view).is_pinned()
     with pytest.raises(OSError, match="cudaHostRegister"):
         pinner.pin(view.ctypes.data, 4096)

@@ -21,6 +21,8 @@ class Hop:
     limits: list[float]
     limit: str
     target: float | None
+    is_separate: bool = False
+    """Whether each segment was an allocation of its own."""
 
     @property
     def gb_s(self) -> float:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from kvkeep.bench.hop import Hop, rate, rounds
-from kvkeep.bench.workload import Workload, finish_load, finish_saves
+from kvkeep.bench.workload import Workload, device_bytes, finish_load, finish_saves
 from kvkeep.core.keys import Keys
 from kvkeep.host.memory import allocate
 from kvkeep.store.store import Store
@@ -17,12 +17,12 @@ _SECONDS = 7
 
 
 class _FlatCopy:
-    """Half of the device's memory as one block. It goes back to where it came from, so saved pages keep their bytes."""
+    """As many bytes as a pass moves, in one block on each side."""
 
     def __init__(self, work: Workload) -> None:
         self._work = work
-        self._device = work.memory[: work.size]
-        self.on_cpu = work.memory.device.type == "cpu"
+        self._device = device_bytes(work.size, work.where).fill_(1)
+        self.on_cpu = work.where.type == "cpu"
         self._host = torch.from_numpy(allocate(work.size))
         self.name = "flat copy on one thread" if self.on_cpu else "one flat pageable copy"
         if not self.on_cpu:
@@ -53,6 +53,7 @@ def ram_hops(work: Workload, settings: dict[str, Any]) -> list[Hop]:
         flat.to_host()
         for _ in range(2):
             work.save(store, keys := work.new_keys())
+        store.wait_for_pinning()
         work.load(store, keys)
         for _ in rounds(_SECONDS):
             keys = work.new_keys()

@@ -4,6 +4,8 @@ import contextlib
 import shutil
 import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +27,7 @@ from kvkeep.tiers.pool.opening import open_backend
 
 _LEAST_BYTES = 512 << 20
 _LEAST_ACCELERATOR_BYTES = 2 << 30
-_COPIES_IN_HOST_MEMORY, _COPIES_ON_DEVICE = 6, 3
+_COPIES_IN_HOST_MEMORY, _COPIES_ON_DEVICE = 7, 4
 _CACHES = Path("/sys/devices/system/cpu/cpu0/cache")
 
 
@@ -42,20 +44,22 @@ def measure(layout: Layout, device: torch.device, size: int, **settings: Any) ->
         raise BenchError(f"there is memory for passes of at most {format_size(largest)}, not {format_size(size)}")
     chosen = load_settings(**settings)
     tuning = {"policy": chosen.policy, "chunk_tokens": layout.chunk_tokens(chosen.chunk_tokens)}
+    workload = partial(Workload, layout, device=device, copier=chosen.copier)
     if chosen.pool is not None:
         _check_pool(chosen.pool, chosen.timeout)
     with contextlib.nullcontext() if chosen.folder is None else _scratch(chosen.folder, disk_room(size)) as scratch:
-        work = Workload(layout, size, device)
+        work = workload(size)
         _, to_device, _ = in_ram = ram_hops(work, tuning)
         yield from in_ram
         if scratch is not None:
             if (affordable := affordable_size(scratch, size)) < size:
                 del work  # The device may have no room for both.
-                work = Workload(layout, affordable, device)
+                work = workload(affordable)
             yield from disk_hops(work, scratch, to_device, tuning)
+    del work
     if chosen.pool is not None:
-        del work
-        yield from pool_hops(Workload(layout, min(size, LARGEST_SIZE), device), chosen.pool, tuning)
+        yield from pool_hops(workload(min(size, LARGEST_SIZE)), chosen.pool, tuning)
+    yield from (replace(hop, is_separate=True) for hop in ram_hops(workload(size, separate=True), tuning))
 
 
 def _check_pool(url: PoolUrl, seconds: float) -> None:

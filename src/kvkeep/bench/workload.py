@@ -30,32 +30,32 @@ class _Sink(TorchDevice):
 
 
 class Workload:
-    """One allocation shaped [segment, page, word], as vLLM's is. A random half of its pages holds random bytes.
+    """Pages of random bytes, in one allocation shaped [segment, page, word] or in a `separate` one for each segment.
 
-    Saves read that half, and loads fill the other, both in a random order.
+    Saves read a random half of them, and loads fill the other, both in a random order.
     """
 
-    def __init__(self, layout: Layout, size: int, device: torch.device) -> None:
+    def __init__(self, layout: Layout, size: int, device: torch.device, copier: str, *, separate: bool = False) -> None:
         (group,) = layout.groups
         self.layout = layout
         self._count = max(size // group.page_bytes, 1)
         self.size = self._count * group.page_bytes
-        if device.type == "cpu":
-            self.memory = torch.from_numpy(allocate(2 * self.size))
-        else:
-            self.memory = torch.empty(2 * self.size, dtype=torch.uint8, device=device)
-        self._pages = self.memory.view(torch.int64).view(len(group.segments), 2 * self._count, -1)
-        self._pages.random_(-(1 << 63), None)
+        self.where, self._copier = device, copier
+        sizes = [2 * self._count * segment for segment in group.segments]
+        blocks = [device_bytes(n, device) for n in sizes] if separate else device_bytes(sum(sizes), device).split(sizes)
+        self._segments = [block.view(torch.int64).view(2 * self._count, -1) for block in blocks]
+        for segment in self._segments:
+            segment.random_(-(1 << 63), None)
         order = np.random.default_rng(0).permutation(2 * self._count)
         self._sources, self._targets = (Span(0, 0, half.tolist()) for half in np.split(order, 2))
-        self.device = TorchDevice(layout, {0: list(self._pages)})
-        self._sink = _Sink(layout, {0: list(self._pages)})
+        self.device = TorchDevice(layout, {0: self._segments}, copier=copier)
+        self._sink = _Sink(layout, {0: self._segments}, copier=copier)
 
     def open_store(self, *, sequences: int, **settings: Any) -> Store:
         """A store with RAM for so many sequences, and no tier or trace that `settings` does not name."""
         ram = sequences * self.size * local_processes()
         off = dict.fromkeys(("disk", "pool", "trace"), "off")
-        return Store(**{**off, "ram": f"{ram}B", "timeout": _PATIENCE_SECONDS, **settings})
+        return Store(**{**off, "ram": f"{ram}B", "timeout": _PATIENCE_SECONDS, "copier": self._copier, **settings})
 
     def new_keys(self) -> Keys:
         """A sequence that no tier has seen."""
@@ -77,20 +77,30 @@ class Workload:
         finish_load(store, self.start_load(store, keys, to_device=to_device))
 
     def clear_targets(self) -> None:
-        self._pages[:, list(self._targets.pages)] = 0
+        targets = torch.tensor(self._targets.pages, device=self.where)
+        for segment in self._segments:
+            segment.index_fill_(0, targets, 0)
         self.settle()
 
     def verify(self) -> None:
         """Check that the last load brought back the bytes that were saved."""
-        sources, targets = (torch.tensor(s.pages, device=self.memory.device) for s in (self._sources, self._targets))
-        for segment in self._pages:
+        sources, targets = (torch.tensor(s.pages, device=self.where) for s in (self._sources, self._targets))
+        for segment in self._segments:
             if not torch.equal(segment.index_select(0, sources), segment.index_select(0, targets)):
                 raise BenchError("the pages that were loaded differ from those that were saved")
 
     def settle(self) -> None:
         """Wait until the device is idle."""
-        if self.memory.device.type != "cpu":
-            torch.accelerator.synchronize(self.memory.device)
+        if self.where.type != "cpu":
+            torch.accelerator.synchronize(self.where)
+
+
+def device_bytes(size: int, device: torch.device) -> torch.Tensor:
+    return (
+        torch.from_numpy(allocate(size))
+        if device.type == "cpu"
+        else torch.empty(size, dtype=torch.uint8, device=device)
+    )
 
 
 def finish_saves(store: Store) -> None:

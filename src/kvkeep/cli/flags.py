@@ -19,6 +19,7 @@ _METAVARS = {
     "policy": "NAME",
     "chunk_tokens": "N",
     "timeout": "SECONDS",
+    "copier": "NAME",
     "trace": "FILE",
 }
 

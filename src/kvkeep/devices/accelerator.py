@@ -1,4 +1,4 @@
-"""Copies for pages on an accelerator: kernels gather into staging on the device, and few large DMAs move that.
+"""Copies for any accelerator, without the copy kernel: torch gathers into staging, and few large DMAs move that.
 
 pages  --gather, two kernels a bank-->  staging [chunk, chunk, ...]  --a DMA for adjacent chunks-->  pinned memory
 
@@ -34,7 +34,7 @@ _lock = threading.Lock()
 _pipelines: dict[tuple[torch.device, str], Pipeline[torch.Tensor]] = {}
 
 
-class StagedCopier:
+class IndexCopier:
     """Moves adjacent banks that share a device."""
 
     def __init__(self, banks: Sequence[Bank], page_bytes: int) -> None:

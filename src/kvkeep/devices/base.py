@@ -70,6 +70,17 @@ class BoundFence(Fence, Protocol):
         """The job's copies have ended."""
 
 
+def using(fence: Fence, copier: str) -> Fence:
+    """The fence, with its device's pages copied as the `copier` setting asks, if the device has a choice."""
+    chosen: Fence = fence.using(copier) if hasattr(fence, "using") else fence
+    return chosen
+
+
+def batch_bytes(device: Device) -> int | None:
+    """How much a device wants in one call, if it overlaps a call's copies by itself and needs no threads for that."""
+    return getattr(device, "batch_bytes", None)
+
+
 def bind(fence: Fence, check: Callable[[], None]) -> BoundFence | None:
     bound: BoundFence | None = fence.bind(check) if hasattr(fence, "bind") else None
     return bound

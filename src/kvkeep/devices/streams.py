@@ -14,9 +14,9 @@ def current_stream(device: torch.device) -> Any:
     return (torch.cuda if device.type == "cuda" else torch.accelerator).current_stream(device)
 
 
-def record(stream: Any, *, sleeps: bool = False) -> torch.Event:
-    """A thread that waits for a CUDA event spins on a core, unless the event `sleeps`."""
-    event: Any = torch.cuda.Event(blocking=sleeps) if stream.device.type == "cuda" else torch.Event(stream.device)
+def record(stream: Any) -> torch.Event:
+    """An event after a stream's work so far. On CUDA it is a blocking one, or a wait for it would spin on a core."""
+    event: Any = torch.cuda.Event(blocking=True) if stream.device.type == "cuda" else torch.Event(stream.device)
     event.record(stream)
     return cast("torch.Event", event)
 
@@ -24,6 +24,11 @@ def record(stream: Any, *, sleeps: bool = False) -> torch.Event:
 def is_reached(event: torch.Event) -> bool:
     with torch.accelerator.device_index(event.device.index):  # An event does not select its own device.
         return event.query()
+
+
+def sleep_until(event: torch.Event) -> None:
+    with torch.accelerator.device_index(event.device.index):
+        event.synchronize()
 
 
 class SideStream:
@@ -42,11 +47,10 @@ class SideStream:
                 torch.accelerator.set_stream(before)
 
     def mark(self) -> torch.Event:
-        return record(self._stream, sleeps=True)
+        return record(self._stream)
 
     def wait_for(self, mark: torch.Event) -> None:
         self._stream.wait_event(mark)
 
     def block_until(self, mark: torch.Event) -> None:
-        with torch.accelerator.device_index(self._stream.device_index):
-            mark.synchronize()
+        sleep_until(mark)

@@ -1,42 +1,46 @@
 """Pages held in torch tensors, on the CPU or on accelerators."""
 
+import contextlib
+import copy
 import functools
-import time
+import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
+from typing import Self
 
 import torch
 
 from kvkeep.core.layout import Layout
-from kvkeep.devices.accelerator import StagedCopier
 from kvkeep.devices.banks import Bank, segment_bytes, stack, within
 from kvkeep.devices.base import Move
-from kvkeep.devices.cpu import CpuCopier
-from kvkeep.devices.cuda import CudaPinner
-from kvkeep.devices.streams import current_stream, is_reached, record
+from kvkeep.devices.copiers import Copier, choose_path, pinner_for
+from kvkeep.devices.streams import current_stream, is_reached, record, sleep_until
 from kvkeep.errors import UnsupportedError
+from kvkeep.settings import load_copier
 
-_SHORTEST_POLL, _LONGEST_POLL = 0.0002, 0.002
-"""Each poll takes the GIL from the thread that launches the model's kernels, so a long wait polls less often."""
+_KERNEL_BATCH_BYTES = 256 << 20
+"""A few milliseconds on a GPU's link: long beside the wake-up of a thread, and short beside any deadline."""
 
 
 class TorchDevice:
     """An engine's pages: for each group, one tensor for each segment, whose first dimension counts pages.
 
     The tensors may have any dtype and strides, and may lie on several devices. A group that is left out has no pages.
+    `copier` is the setting of that name. The first device on each GPU compiles the copy kernel.
     """
 
-    def __init__(self, layout: Layout, tensors: Mapping[int, Sequence[torch.Tensor]]) -> None:
+    def __init__(
+        self, layout: Layout, tensors: Mapping[int, Sequence[torch.Tensor]], *, copier: str | None = None
+    ) -> None:
         self.layout = layout
-        devices = {tensor.device for segments in tensors.values() for tensor in segments}
-        for device in devices:
+        self._devices = {tensor.device for segments in tensors.values() for tensor in segments}
+        for device in self._devices:
             check_device(device)
-        self._accelerators = [device for device in devices if device.type != "cpu"]
-        self.pinner = next((CudaPinner(device) for device in devices if device.type == "cuda"), None)
+        self._accelerators = [device for device in self._devices if device.type != "cpu"]
+        self.pinner = next(filter(None, map(pinner_for, self._devices)), None)
         self._counts: dict[int, int] = {}
         self._banks: dict[int, list[Bank]] = {}
-        self._copiers: dict[int, list[CpuCopier | StagedCopier]] = {}
         for index, segments in tensors.items():
             group = layout.groups[index]
             sizes = tuple(segment_bytes(tensor) for tensor in segments)
@@ -44,12 +48,26 @@ class TorchDevice:
                 raise ValueError(f"group {index} has segments of {group.segments} bytes, but its tensors have {sizes}")
             self._counts[index] = min(tensor.shape[0] for tensor in segments)
             self._banks[index] = stack(segments)
-            self._copiers[index] = _copiers(self._banks[index], group.page_bytes)
+        self._use(load_copier(copier))
 
     @property
     def overlaps(self) -> bool:
         """On a CPU a copy takes cores from the model, whose threads then wait for each other."""
         return bool(self._accelerators)
+
+    @property
+    def batch_bytes(self) -> int | None:
+        return _KERNEL_BATCH_BYTES if any(path.name == "kernel" for path in self._paths.values()) else None
+
+    def using(self, copier: str) -> Self:
+        """The same pages, copied as a store's `copier` setting asks. `auto` leaves the choice as it is."""
+        if copier in ("auto", self._setting):
+            return self
+        if copier not in self._twins:
+            twin = copy.copy(self)
+            twin._use(copier)
+            self._twins[copier] = twin
+        return self._twins[copier]
 
     def page_count(self, group: int) -> int:
         return self._counts.get(group, 0)
@@ -59,19 +77,34 @@ class TorchDevice:
         return TorchFence(self, [_record(device) for device in self._accelerators])
 
     def to_host(self, moves: Sequence[Move]) -> None:
-        for group, copiers in self._copiers.items():
-            for copier in copiers:
-                copier.to_host([move for move in moves if move.placement.group == group])
+        for group, ours in _by_group(moves):
+            for copier in self._copiers[group]:
+                copier.to_host(ours)
 
     def to_device(self, moves: Sequence[Move]) -> None:
-        for group, copiers in self._copiers.items():
-            for copier in copiers:
-                copier.to_device([move for move in moves if move.placement.group == group])
+        for group, ours in _by_group(moves):
+            for copier in self._copiers[group]:
+                copier.to_device(ours)
 
     def to_segments(self, moves: Sequence[Move], segments: Sequence[range]) -> None:
-        for group, banks in self._banks.items():
-            for copier in _copiers(within(banks, segments[group]), self.layout.groups[group].page_bytes):
-                copier.to_device([move for move in moves if move.placement.group == group])
+        for group, ours in _by_group(moves):
+            for copier in self._make_copiers(group, within(self._banks[group], segments[group])):
+                copier.to_device(ours)
+
+    def _use(self, setting: str) -> None:
+        self._setting = setting
+        # A few bytes on the CPU beside a GPU's pages are no reason to refuse the kernel.
+        self._paths = {
+            device: choose_path(device, "auto" if self._accelerators and device.type == "cpu" else setting)
+            for device in self._devices
+        }
+        self._copiers = {group: self._make_copiers(group, banks) for group, banks in self._banks.items()}
+        self._twins: dict[str, Self] = {}
+
+    def _make_copiers(self, group: int, banks: Sequence[Bank]) -> list[Copier]:
+        page_bytes = self.layout.groups[group].page_bytes
+        by_device = groupby(banks, lambda bank: bank.data.device)
+        return [self._paths[device].make(list(members), page_bytes) for device, members in by_device]
 
 
 @dataclass(frozen=True)
@@ -79,13 +112,21 @@ class TorchFence:
     device: TorchDevice
     events: Sequence[torch.Event]
 
+    def using(self, copier: str) -> "TorchFence":
+        device = self.device.using(copier)
+        return self if device is self.device else TorchFence(device, self.events)
+
     def wait(self, seconds: float) -> bool:
-        start = time.monotonic()
-        while not all(map(is_reached, self.events)):  # An event's own wait takes no deadline.
-            if (waited := time.monotonic() - start) >= seconds:
-                return False
-            time.sleep(min(max(waited / 8, _SHORTEST_POLL), _LONGEST_POLL))
-        return True
+        if not all(map(is_reached, self.events)) and seconds > 0:
+            self._sleeper.join(min(seconds, threading.TIMEOUT_MAX))
+        return all(map(is_reached, self.events))
+
+    @functools.cached_property
+    def _sleeper(self) -> threading.Thread:
+        """A thread that ends when the events are reached. An event's own wait takes no deadline."""
+        thread = threading.Thread(target=_sleep_through, args=(self.events,), name="kvkeep-fence", daemon=True)
+        thread.start()
+        return thread
 
 
 @functools.cache
@@ -107,10 +148,12 @@ def _record(device: torch.device) -> torch.Event:
     return record(current_stream(device))
 
 
-def _copiers(banks: Sequence[Bank], page_bytes: int) -> list[CpuCopier | StagedCopier]:
-    by_device = groupby(banks, lambda bank: bank.data.device)
-    return [_copier(device)(list(members), page_bytes) for device, members in by_device]
+def _sleep_through(events: Sequence[torch.Event]) -> None:
+    with contextlib.suppress(RuntimeError):  # Whoever waits for the fence meets the device's error too.
+        for event in events:
+            sleep_until(event)
 
 
-def _copier(device: torch.device) -> type[CpuCopier | StagedCopier]:
-    return CpuCopier if device.type == "cpu" else StagedCopier
+def _by_group(moves: Sequence[Move]) -> list[tuple[int, list[Move]]]:
+    groups = dict.fromkeys(move.placement.group for move in moves)
+    return [(group, [move for move in moves if move.placement.group == group]) for group in groups]

@@ -4,8 +4,10 @@ import contextlib
 import ctypes
 import logging
 import mmap
+import os
 import resource
 import threading
+import time
 from typing import Protocol
 
 import numpy as np
@@ -21,6 +23,7 @@ Bytes = npt.NDArray[np.uint8]
 HUGE_PAGE = 2 << 20
 PIECE = 32 << 20
 """Memory is faulted in and pinned this much at a time."""
+PAUSE = 0
 
 _NORESERVE = 0x4000
 _POPULATE_WRITE = 23
@@ -32,7 +35,7 @@ _registered: set["HostMemory"] = set()
 
 
 class Pinner(Protocol):
-    """Registers host memory with a device's DMA engine."""
+    """Registers host memory with a device's DMA engine. It may also name the device's `nearest_cpus()`."""
 
     def pin(self, address: int, size: int) -> None:
         """Raises OSError if the system refuses."""
@@ -68,18 +71,22 @@ class Pinning:
         self._call_size = PIECE
         self._pinned = 0
 
+    @property
+    def is_refused(self) -> bool:
+        return self._call_size < HUGE_PAGE
+
     def pin(self, pinner: Pinner, address: int, size: int) -> list[tuple[int, int]]:
         """Pin as much of a range as possible, and return the registrations. Refused calls are retried at half size."""
         done: list[tuple[int, int]] = []
         end = address + size
         with self._lock:
-            while address < end and self._call_size >= HUGE_PAGE:
+            while address < end and not self.is_refused:
                 size = min(self._call_size, end - address)
                 try:
                     pinner.pin(address, size)
                 except OSError as error:
                     self._call_size //= 2
-                    if self._call_size < HUGE_PAGE:
+                    if self.is_refused:
                         self._warn(error)
                 else:
                     done.append((address, size))
@@ -99,44 +106,79 @@ class Pinning:
 
 
 class HostMemory:
-    """One buffer of `size` bytes, made ready from its start as far as it is used."""
+    """One buffer of `size` bytes, made ready from its start as far as it is used.
+
+    A thread of its own pins it, so no copy waits for that. Until then, copies take the memory as pageable.
+    """
 
     def __init__(self, size: int, pinning: Pinning) -> None:
         self._bytes = allocate(aligned(size))
         self._pinning = pinning
         self._lock = threading.Lock()
-        self._reserved = self._offered = 0
+        self._faulted = self._offered = self._wanted = 0
         self._pins: list[tuple[Pinner, int, int]] = []
+        self._thread: threading.Thread | None = None
+        self._closing = threading.Event()
 
     def view(self, offset: int, size: int, pinner: Pinner | None) -> Bytes:
-        """A range to copy to or from. Whether it is pinned is settled first, since that must not change in mid-DMA."""
-        if pinner is not None and offset + size > self._offered:
-            self._pin(offset + size, pinner)
+        """A range to copy to or from. It is pinned soon, if it is not yet."""
+        if pinner is not None and offset + size > self._wanted:
+            self.reserve(offset + size, pinner)
         return self._bytes[offset : offset + size]
 
     def reserve(self, end: int, pinner: Pinner | None) -> None:
-        """Fault in and pin the memory up to `end`, so that the next copies need not."""
-        fault_in(self._bytes[self._reserved : end])
-        self._reserved = max(self._reserved, end - end % ALIGN)
-        if pinner is not None:
-            self._pin(end, pinner)
+        """Start pinning the memory up to `end`. With no pinner, fault it in, so that the next copies need not."""
+        if pinner is None:
+            fault_in(self._bytes[self._faulted : end])
+            self._faulted = max(self._faulted, end - end % ALIGN)
+            return
+        with self._lock:
+            self._wanted = max(self._wanted, min(aligned(end, PIECE), len(self._bytes)))
+            if self._thread is None and self._has_work():
+                self._thread = threading.Thread(target=self._pin, args=(pinner,), name="kvkeep-pin", daemon=True)
+                self._thread.start()
+
+    def settle(self) -> None:
+        """Wait until the pinning that has been asked for has ended."""
+        with self._lock:
+            thread = self._thread
+        if thread is not None:
+            thread.join()
 
     def close(self) -> None:
         """Unpin. The memory goes back to the system with the last view of it."""
         with self._lock:
-            for pinner, address, size in self._pins:
-                pinner.unpin(address, size)
-            self._pins.clear()
-            _registered.discard(self)
-            self._bytes = np.empty(0, np.uint8)
+            self._closing.set()
+        self.settle()
+        for pinner, address, size in self._pins:
+            pinner.unpin(address, size)
+        self._pins.clear()
+        _registered.discard(self)
+        self._bytes = np.empty(0, np.uint8)
 
-    def _pin(self, end: int, pinner: Pinner) -> None:
-        with self._lock:
-            end = min(aligned(end, PIECE), len(self._bytes))
-            if end > self._offered:
-                fault_in(self._bytes[self._offered : end])  # While the driver does that, no thread can launch a kernel.
-                done = self._pinning.pin(pinner, self._bytes.ctypes.data + self._offered, end - self._offered)
+    def _has_work(self) -> bool:
+        return self._offered < self._wanted and not (self._closing.is_set() or self._pinning.is_refused)
+
+    def _pin(self, pinner: Pinner) -> None:
+        _move_near(pinner)
+        while (piece := self._next_piece()) is not None:
+            fault_in(piece)  # If the driver had to do that, no thread could launch a kernel meanwhile.
+            start = time.monotonic()
+            if done := self._pinning.pin(pinner, piece.ctypes.data, len(piece)):
                 self._pins += [(pinner, address, size) for address, size in done]
-                self._offered = end
-                if done:
-                    _registered.add(self)
+                _registered.add(self)
+            self._closing.wait((time.monotonic() - start) * PAUSE)
+
+    def _next_piece(self) -> Bytes | None:
+        with self._lock:
+            if not self._has_work():
+                self._thread = None
+                return None
+            start, self._offered = self._offered, min(self._offered + PIECE, self._wanted)
+            return self._bytes[start : self._offered]
+
+
+def _move_near(pinner: Pinner) -> None:
+    """Keep this thread on the device's NUMA node, since Linux puts a page on the node that touches it first."""
+    if hasattr(pinner, "nearest_cpus") and (cpus := pinner.nearest_cpus() & os.sched_getaffinity(0)):
+        os.sched_setaffinity(0, cpus)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 from kvkeep.core.hints import DEFAULT_PRIORITY, MAX_PRIORITY
 from kvkeep.core.keys import Tokens
 from kvkeep.core.layout import Layout
+from kvkeep.devices.base import using
 from kvkeep.errors import SettingsError, explaining_extras
 from kvkeep.host.sizes import enough, parse_size
 from kvkeep.paged import invariants, reuse
@@ -61,8 +62,11 @@ class PagedCache:
         self._namespace, self._model, self._eager = namespace, model, save == "eager"
         self._sequences: dict[Sequence, None] = {}
         self._closed = False
+        copier = self.store.settings.copier
         try:
-            arena = device(geometry) if callable(device) else _torch_arena(geometry, device)
+            arena = device(geometry) if callable(device) else _torch_arena(geometry, device, copier)
+            if copier == "kernel":
+                using(arena.fence(), copier)  # An arena that it cannot copy is refused now.
             index = PageIndex(layout, partial_pages)
             copies = Copies(self.store, arena, index)
             self._pool = Pool(geometry, arena, index, copies, partial(_renumber, self._sequences))
@@ -211,7 +215,7 @@ def _plan(layout: Layout, device_size: int | str, device: object) -> Geometry:
     return geometry
 
 
-def _torch_arena(geometry: Geometry, device: "torch.device | str") -> Arena:
+def _torch_arena(geometry: Geometry, device: "torch.device | str", copier: str) -> Arena:
     with explaining_extras():
         from kvkeep.paged.torch_arena import TorchArena
-    return TorchArena(geometry, device)
+    return TorchArena(geometry, device, copier)

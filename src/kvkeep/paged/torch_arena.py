@@ -6,6 +6,7 @@ from itertools import accumulate
 
 import torch
 
+from kvkeep.devices.copiers import choose_path
 from kvkeep.devices.torch import TorchDevice, check_device
 from kvkeep.errors import SettingsError
 from kvkeep.host.limits import available_memory
@@ -17,9 +18,10 @@ from kvkeep.paged.geometry import Geometry
 class TorchArena(TorchDevice):
     """`segments[group][segment]` is uint8, shaped [page, byte]."""
 
-    def __init__(self, geometry: Geometry, device: torch.device | str) -> None:
+    def __init__(self, geometry: Geometry, device: torch.device | str, copier: str) -> None:
         device = torch.device(device)
         check_device(device)
+        choose_path(device, copier)  # The kernel's staging comes first, since the pages may take all that is left.
         self.pages: list[torch.Tensor] = []
         self.segments: list[list[torch.Tensor]] = []
         with torch.inference_mode(False):
@@ -29,7 +31,7 @@ class TorchArena(TorchDevice):
                 ends = accumulate(group.segments)
                 self.pages.append(pages[:, : group.page_bytes])
                 self.segments.append([pages[:, end - n : end] for n, end in zip(group.segments, ends, strict=True)])
-        super().__init__(geometry.layout, dict(enumerate(self.segments)))
+        super().__init__(geometry.layout, dict(enumerate(self.segments)), copier=copier)
 
     def copy(self, group: int, sources: Sequence[int], targets: Sequence[int]) -> None:
         pages = self.pages[group]

@@ -27,10 +27,10 @@ class LoadRun(CopyRun):
     def start(self) -> None:
         self._try_tiers(self._pages, self._locate, lambda: not self._wanted)
         if (stages := self._job.stages) == 1:
-            for batch in batches(self._job.from_ram, self._chunk_size):
+            for batch in batches(self._job.from_ram, self._chunk_size, self._batch_bytes):
                 self._spawn(self._rank.loaders, self._pages, partial(self._from_ram, batch))
         else:
-            shares = list(batches(self._job.from_ram, lambda read: self._chunk_size(read) // stages))
+            shares = list(batches(self._job.from_ram, lambda read: self._chunk_size(read) // stages, self._batch_bytes))
             self._unfinished = [len(shares)] * stages
             for stage, batch in product(range(stages), shares):
                 self._spawn(self._rank.loaders, self._pages, partial(self._stage_from_ram, stage, batch))

@@ -43,6 +43,7 @@ class Mover:
         replica: Replica | None = None,
     ) -> None:
         self._rank = Rank(ram, tiers, timeout, shards or {}, replica or Replica())
+        self.pin, self.wait_for_pinning = self._rank.pin, self._rank.ram.settle
         self._report = report
         self._alarms = Alarms()
         self._runs: dict[JobId, Run] = {}

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from kvkeep.errors import SettingsError
-from kvkeep.host.memory import HostMemory, Pinning
+from kvkeep.host.memory import HostMemory, Pinner, Pinning
 from kvkeep.host.sizes import format_size
 from kvkeep.store.staging import Staging
 from kvkeep.store.workers import Crew, Lane, Workers
@@ -72,6 +72,13 @@ class Rank:
         """Ranks with the same bytes split a shared tier's chunks by their keys. What each sees there may differ."""
         number, among = self._replica
         return among == 1 or not watched.tier.is_shared or int.from_bytes(header.keys[0][:4]) % among == number
+
+    def pin(self, ram: int, pinner: Pinner) -> None:
+        """Start pinning all staging, and this much of the RAM tier, before any of it is used."""
+        self.ram.reserve(ram, pinner)
+        for watched in self.tiers:
+            watched.read_staging.pin(pinner)
+            watched.write_staging.pin(pinner)
 
     def close(self) -> None:
         deadline = time.monotonic() + self._timeout

@@ -9,7 +9,7 @@ from functools import partial
 from typing import TypeVar
 
 from kvkeep.core.placement import Placement
-from kvkeep.devices.base import Device, Fence, bind
+from kvkeep.devices.base import Device, Fence, batch_bytes, bind
 from kvkeep.store.gate import Gate, ShutError
 from kvkeep.store.jobs import Chunk, Result
 from kvkeep.store.rank import Rank, WatchedTier
@@ -133,6 +133,7 @@ class CopyRun(Run):
         self._fence: Fence | None = self._bound or fence
         self._needs_pages = True
         self._layout, self._pinner = fence.device.layout, fence.device.pinner
+        self._batch_bytes = batch_bytes(fence.device)
         self._pages = Gate(self._release_pages)
 
     def snapshot(self, sources: Sequence[Placement]) -> None:
@@ -173,9 +174,9 @@ class CopyRun(Run):
         raise NotImplementedError
 
 
-def batches(items: Sequence[T], size: Callable[[T], int]) -> Iterator[list[T]]:
+def batches(items: Sequence[T], size: Callable[[T], int], enough: int | None = None) -> Iterator[list[T]]:
     """Large enough that the device works at full speed, small enough that threads share them and a stop is prompt."""
-    enough = min(max(sum(map(size, items)) // 8, _LEAST_BATCH_BYTES), _BATCH_BYTES)
+    enough = enough or min(max(sum(map(size, items)) // 8, _LEAST_BATCH_BYTES), _BATCH_BYTES)
     batch: list[T] = []
     total = 0
     for item in items:

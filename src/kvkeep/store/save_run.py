@@ -55,7 +55,9 @@ class SaveRun(CopyRun):
             for chunk, extent, placement in self._job.keeps
             if extent and placement
         ]
-        self._rank.fillers.run(partial(self._copy, batch) for batch in batches(fresh, lambda fill: fill.size))
+        self._rank.fillers.run(
+            partial(self._copy, batch) for batch in batches(fresh, lambda fill: fill.size, self._batch_bytes)
+        )
         with self._filling.passage():
             self._complete = True
         if fresh:

@@ -42,5 +42,8 @@ class Staging:
                 extents.give_back(offset, share)
                 self._freed.notify_all()
 
+    def pin(self, pinner: Pinner) -> None:
+        self._memory.reserve(_SIZE, pinner)
+
     def close(self) -> None:
         self._memory.close()

@@ -17,7 +17,8 @@ from kvkeep.core.layout import Group
 from kvkeep.core.lease import Lease
 from kvkeep.core.placement import Span
 from kvkeep.core.stages import stage_of
-from kvkeep.devices.base import Fence
+from kvkeep.devices.base import Fence, using
+from kvkeep.errors import explaining_extras
 from kvkeep.eviction import POLICIES
 from kvkeep.host.interrupts import uninterrupted
 from kvkeep.host.limits import local_processes
@@ -42,6 +43,10 @@ class Store:
 
     def __init__(self, **settings: Any) -> None:
         self.settings = chosen = load_settings(**settings)
+        if chosen.copier == "kernel":
+            with explaining_extras():
+                from kvkeep.devices.copiers import require_kernel
+            require_kernel()
         ram = chosen.host_ram() // local_processes()
         self._recorder = Recorder(chosen.trace, chosen.timeout) if chosen.trace else None
         tiers, disk = open_tiers(chosen)
@@ -102,13 +107,14 @@ class Store:
         arguments, it is not. With `layered`, a hit from RAM reaches an accelerator in stages: see `wait_for_layer`.
         """
         self._check(keys, spans, fence, lease)
+        fence = using(fence, self.settings.copier)
         layered = layered and getattr(fence.device, "overlaps", False)
         return self._submit(lambda: self._decider.load(keys, spans, lease, timeout, layered=layered), fence)
 
     def save(self, keys: Keys, spans: Sequence[Span], *, fence: Fence, lease: Lease) -> Save:
         """Start keeping the device pages of `spans`, on the same terms. It never blocks, and skips what is kept."""
         self._check(keys, spans, fence, lease)
-        return self._submit(lambda: self._decider.save(keys, spans, lease), fence)
+        return self._submit(lambda: self._decider.save(keys, spans, lease), using(fence, self.settings.copier))
 
     def witness(self, keys: Keys) -> None:
         """Put a request into the trace, if it may never be looked up here because the device has all of it."""
@@ -154,6 +160,10 @@ class Store:
             saves = self._decider.saves()
             limit = max((save.seconds for save in saves), default=0)
             return self._changed.wait_for(lambda: all(save.ended for save in saves), limit)
+
+    def wait_for_pinning(self) -> None:
+        """Wait until the RAM tier is pinned as far as it has been used, as a benchmark must."""
+        self._mover.wait_for_pinning()
 
     def stats(self) -> Stats:
         with self._changed:

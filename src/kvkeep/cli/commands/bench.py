@@ -15,7 +15,7 @@ app = typer.Typer()
 
 
 @app.command()
-@with_settings("disk", "pool", "policy", "chunk_tokens")
+@with_settings("disk", "pool", "policy", "chunk_tokens", "copier")
 def bench(
     settings: dict[str, Any],
     geometry: Annotated[

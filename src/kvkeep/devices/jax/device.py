@@ -59,6 +59,11 @@ class JaxFence:
 
     device: JaxDevice
 
+    def using(self, copier: str) -> "JaxFence":
+        if copier == "kernel":
+            raise SettingsError("copier: the kernel copies torch tensors, and these are JAX arrays. Example: auto")
+        return self
+
     def bind(self, check: Check) -> Transfer:
         return Transfer(self.device._live, check)
 

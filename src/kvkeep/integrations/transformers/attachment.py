@@ -18,6 +18,7 @@ import torch
 from kvkeep.core.hints import Hints, HintsLike, read_hints
 from kvkeep.core.keys import check_text
 from kvkeep.core.layout import check_chunk_tokens
+from kvkeep.devices.copiers import choose_path
 from kvkeep.errors import UnsupportedError
 from kvkeep.host.reserve import Reserve
 from kvkeep.integrations.transformers.anatomy import PAGE_TOKENS
@@ -50,6 +51,8 @@ def attach(model: torch.nn.Module, *, salt: str | bytes = "", hints: HintsLike =
     store = Store(**settings)
     try:
         check_chunk_tokens(store.settings.chunk_tokens or PAGE_TOKENS, PAGE_TOKENS)
+        for device in {weight.device for weight in inner.parameters()}:
+            choose_path(device, store.settings.copier)  # So that no call has to compile the kernel.
         return Attachment(inner, store, salt, usual)
     except BaseException:
         store.close()

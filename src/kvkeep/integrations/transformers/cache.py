@@ -28,7 +28,14 @@ class KeptCache:
     """
 
     def __init__(
-        self, anatomy: Anatomy, blank: Any, rows: int, resume_at: int, stop: int, memory: Memory = allocate
+        self,
+        anatomy: Anatomy,
+        blank: Any,
+        rows: int,
+        resume_at: int,
+        stop: int,
+        memory: Memory = allocate,
+        copier: str = "auto",
     ) -> None:
         self.anatomy = anatomy
         self.stock = copy.deepcopy(blank)
@@ -37,6 +44,7 @@ class KeptCache:
         self.before_layer: Callable[[int, int], None] | None = None
         """Told the group and the last segment of each layer that is about to be read."""
         self._rows = rows
+        self._copier = copier
         self.tapes = [
             Tape(
                 layers,
@@ -120,7 +128,7 @@ class KeptCache:
         if mark.states:
             tensors[len(self.tapes)] = mark.states
             spans.append(Span(len(self.tapes), mark.length // PAGE_TOKENS - 1, range(1)))
-        return TorchDevice(self.anatomy.layout, tensors), spans
+        return TorchDevice(self.anatomy.layout, tensors, copier=self._copier), spans
 
     def size(self) -> int:
         return sum(tape.size() for tape in self.tapes) + self._rows * sum(s.tensor.size for s in self.anatomy.states)

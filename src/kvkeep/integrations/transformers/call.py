@@ -92,7 +92,8 @@ class Call:
             return sum(count(prompt) * len(prompt.rows) for prompt in prompts) // repeats(config)
 
         stop = min(batch.columns + SPARE_TOKENS, limit)
-        new_cache = partial(KeptCache, verdict.anatomy, arguments[batch.cache_name], memory=self._memory)
+        copier = self._saver.store.settings.copier
+        new_cache = partial(KeptCache, verdict.anatomy, arguments[batch.cache_name], memory=self._memory, copier=copier)
         prefill = Prefill(
             model, verdict.anatomy, new_cache, self._saver, stop, config.prefill_chunk_size, verdict.reads_in_turn
         )

@@ -16,7 +16,7 @@ class Handshake(base.KVConnectorHandshakeMetadata):
     """Of all that decides this rank's bytes; None if its weights cannot be identified."""
     page_bytes: tuple[int, ...]
     ram: int
-    """Its share if its replica were alone on the host. It commits only as much as the scheduler uses."""
+    """Its share if its replica were alone on the host. It commits only its part of that."""
     has_tiers: bool
 
 

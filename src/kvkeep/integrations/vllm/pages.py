@@ -11,7 +11,7 @@ from kvkeep.devices.base import Device
 from kvkeep.devices.torch import TorchDevice
 
 
-def make_device(groups: Sequence[Group], tensors: Sequence[Sequence[torch.Tensor]], blocks: int) -> Device:
+def make_device(groups: Sequence[Group], tensors: Sequence[Sequence[torch.Tensor]], blocks: int, copier: str) -> Device:
     """`groups` gives retention and block size. The tensors decide the segments, by their real strides."""
     pages = {index: [_by_block(tensor, blocks) for tensor in layers] for index, layers in enumerate(tensors)}
     for layers in pages.values():
@@ -21,7 +21,7 @@ def make_device(groups: Sequence[Group], tensors: Sequence[Sequence[torch.Tensor
         Group(group.retention, group.page_tokens, tuple(map(segment_bytes, pages[index])))
         for index, group in enumerate(groups)
     ]
-    return TorchDevice(Layout(tuple(sized)), pages)
+    return TorchDevice(Layout(tuple(sized)), pages, copier=copier)
 
 
 def _by_block(tensor: Any, blocks: int) -> torch.Tensor:

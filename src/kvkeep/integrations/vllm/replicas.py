@@ -10,17 +10,19 @@ _TITLE = re.compile(rb"\w+::EngineCore_DP\d+")
 
 
 def local_replicas(parallel: Any) -> int:
-    """Call it in the scheduler's process.
+    """Call it in the scheduler's process, or in a worker that this has started.
 
     vLLM tells each replica of a dense model that it is alone. They are started together, by one parent, under
     numbered titles, so they are counted there.
     """
-    siblings = sum(map(_is_replica, Path("/proc").glob("[0-9]*"))) if _is_replica(Path("/proc/self")) else 0
+    launcher = _launcher(Path("/proc/self")) or _launcher(Path(f"/proc/{os.getppid()}"))
+    siblings = sum(_launcher(process) == launcher for process in Path("/proc").glob("[0-9]*")) if launcher else 0
     return max(int(parallel.data_parallel_size_local), siblings, 1)
 
 
-def _is_replica(process: Path) -> bool:
+def _launcher(process: Path) -> int | None:
+    """The id of a process's parent, if the process is a replica."""
     with contextlib.suppress(OSError):  # It may have ended.
-        parent = int((process / "stat").read_bytes().rpartition(b")")[2].split()[1])
-        return parent == os.getppid() and _TITLE.match((process / "cmdline").read_bytes()) is not None
-    return False
+        if _TITLE.match((process / "cmdline").read_bytes()):
+            return int((process / "stat").read_bytes().rpartition(b")")[2].split()[1])
+    return None

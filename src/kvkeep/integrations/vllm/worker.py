@@ -18,6 +18,7 @@ from kvkeep.integrations.vllm import pages, support
 from kvkeep.integrations.vllm.adapters import LoadedAdapters
 from kvkeep.integrations.vllm.fingerprint import setup_digest, weights_digest
 from kvkeep.integrations.vllm.messages import Handshake, Orders, Results
+from kvkeep.integrations.vllm.replicas import local_replicas
 from kvkeep.settings import Settings
 from kvkeep.store.jobs import JobId, Loaded, Result
 from kvkeep.store.mover import Mover
@@ -32,6 +33,7 @@ _IDLE_SECONDS = 0.005
 class WorkerSide:
     def __init__(self, config: Any, cache_config: Any, settings: Settings) -> None:
         self._config = config
+        self._copier = settings.copier
         self._blocks = cache_config.num_blocks
         groups = cache_config.kv_cache_groups
         self._groups = [Group(support.retention(group), group.kv_cache_spec.block_size, (1,)) for group in groups]
@@ -65,12 +67,15 @@ class WorkerSide:
         self._mistrusted: set[str] = set()
         self._finished: set[str] = set()
         self._outgoing: list[Result] = []
+        self._has_just_reported = False
         self._closed = False
         atexit.register(self.close)
 
     def register(self, kv_caches: dict[str, Any]) -> None:
         tensors = [[kv_caches[name] for name, _ in layers] for layers in self._layers]
-        self._device = pages.make_device(self._groups, tensors, self._blocks)
+        self._device = pages.make_device(self._groups, tensors, self._blocks, self._copier)
+        if (pinner := self._device.pinner) is not None:
+            self._mover.pin(self._ram // local_replicas(self._config.parallel_config), pinner)
         self._setup = setup_digest(self._config, self._layers, kv_caches)
 
     def handshake(self) -> Handshake:
@@ -134,6 +139,7 @@ class WorkerSide:
 
     def results(self) -> Results | None:
         outgoing, self._outgoing = self._outgoing, []
+        self._has_just_reported = bool(outgoing)
         return Results(outgoing) if outgoing else None
 
     def flush(self) -> None:
@@ -151,9 +157,13 @@ class WorkerSide:
             self._adapters.close()
 
     def _arrivals(self) -> Iterator[Result]:
-        """An idle engine spins through empty steps, and would take the GIL and a core from the copies it waits for."""
+        """An idle engine spins through empty steps, and would take the GIL and a core from the copies it waits for.
+
+        With async scheduling, this step was planned before the last one's results were read, so it does not wait
+        if there were any.
+        """
         with contextlib.suppress(queue.Empty):
-            yield self._results.get(self._orders.is_idle, _IDLE_SECONDS)
+            yield self._results.get(self._orders.is_idle and not self._has_just_reported, _IDLE_SECONDS)
             while True:
                 yield self._results.get_nowait()
 
