@@ -10,6 +10,9 @@ import transformers
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PREFIX, NEW = 4096, 16
+LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14_336, "num_hidden_layers": 32, "vocab_size": 128_256}
+LLAMA_8B |= {"num_attention_heads": 32, "num_key_value_heads": 8}
+"""The shape of the model on a GPU, where its weights are random."""
 RESULTS = Path(__file__).parent / "results"
 """The figures that `plot.py` draws."""
 

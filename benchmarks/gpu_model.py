@@ -10,15 +10,13 @@ import time
 
 import torch
 import transformers
-from common import NEW, generate, spread, tokens
+from common import LLAMA_8B, NEW, generate, spread, tokens
 from first_token import twin
 
 import kvkeep
 from kvkeep.bench.geometries import DEFAULT_GEOMETRY, GEOMETRIES
 from kvkeep.bench.workload import Workload, finish_saves
 
-LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14_336, "num_hidden_layers": 32, "vocab_size": 128_256}
-LLAMA_8B |= {"num_attention_heads": 32, "num_key_value_heads": 8}
 TINY = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "vocab_size": 40_000}
 TINY |= {"num_attention_heads": 4, "num_key_value_heads": 2}
 
