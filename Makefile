@@ -5,8 +5,9 @@ VLLM := .venv-vllm/bin
 VLLM_READY := .venv-vllm/.ready
 RIVALS := .venv-rivals/bin
 RIVALS_READY := .venv-rivals/.ready
+GPU_PYTHON ?= .venv-gpu/bin/python
 
-.PHONY: demo test check chaos lint servers bench hops rivals
+.PHONY: demo test check chaos lint servers bench hops rivals gpu has-gpu
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -55,6 +56,17 @@ hops: $(READY)
 rivals: servers $(RIVALS_READY)
 	$(RIVALS)/python benchmarks/vllm_rivals.py
 	$(BIN)/python benchmarks/plot.py
+
+gpu: has-gpu $(if $(filter .venv-gpu/%,$(GPU_PYTHON)),.venv-gpu/.ready)
+	$(GPU_PYTHON) benchmarks/gpu.py
+
+has-gpu:
+	@test -e /dev/nvidiactl -o -e /dev/dxg -o -e /dev/kfd || { echo "This host has no GPU driver." >&2; exit 2; }
+
+.venv-gpu/.ready: pyproject.toml | has-gpu
+	$(PYTHON) -m venv .venv-gpu
+	.venv-gpu/bin/python -m pip install --quiet vllm==0.33.0 "jax[cuda13]" --editable ".[dev]"
+	touch $@
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

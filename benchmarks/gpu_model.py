@@ -71,6 +71,7 @@ def decode_beside_saves(model, work):
     with work.open_store(sequences=STEPS) as store:
         decode(store, None)
         filling = decode(store, 1)
+        store.wait_for_pinning()
         for round_ in range(ROUNDS):
             for every in cases[round_ % 3 :] + cases[: round_ % 3]:
                 times[every].append(decode(store, every))

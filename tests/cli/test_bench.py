@@ -11,6 +11,7 @@ from kvkeep.bench.geometries import GEOMETRIES
 from kvkeep.bench.large_file import Contest
 from kvkeep.devices.cpu import CpuCopier
 from kvkeep.tiers.disk import tier
+from tests.support.kernel import CPU, interpret
 from tests.support.servers import Valkey, free_port
 
 IN_RAM = ["device_to_ram", "ram_to_device", "both_ways"]
@@ -40,9 +41,10 @@ def test_json_has_every_hop_beside_its_limit_and_nothing_is_left(bench, folder, 
     monkeypatch.setenv("KVKEEP_TRACE", str(folder / "trace"))
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
     status, out, err = bench("--json", "--geometry", geometry)
-    results = json.loads(out)["results"]
+    results, separate = json.loads(out)["results"], json.loads(out)["separate_results"]
     assert (status, [result["name"] for result in results]) == (0, HOPS)
-    for result in results:
+    assert (json.loads(out)["copier"], [result["name"] for result in separate]) == ("torch", IN_RAM)
+    for result in results + separate:
         assert result["share"] == result["gb_s"] / result["limit_gb_s"] > 0
     assert geometry in err
     assert os.listdir(folder) == []
@@ -51,14 +53,30 @@ def test_json_has_every_hop_beside_its_limit_and_nothing_is_left(bench, folder, 
 def test_the_table_shows_a_miss_as_plainly_as_a_win(bench, monkeypatch):
     hops = [hop.Hop("fast", [8, 9, 7], [10, 10, 10], "a copy", 0.8), hop.Hop("slow", [1], [4], "a file", 0.8)]
     monkeypatch.setattr("kvkeep.cli.bench.measure", lambda *_, **__: hops)
-    assert [" ".join(line.split()) for line in bench()[1].splitlines()[1:]] == [
+    assert [" ".join(line.split()) for line in bench()[1].splitlines()[1:-1]] == [
         "fast 8.00 7.00-9.00 10.00 80% 80% met a copy",
         "slow 1.00 1.00-1.00 4.00 25% 80% missed a file",
     ]
 
 
 def test_without_a_disk_only_ram_is_measured(bench):
-    assert [line.split()[0] for line in bench("--disk", "off")[1].splitlines()[1:]] == IN_RAM
+    _, *rows, copier = bench("--disk", "off")[1].splitlines()
+    assert [row.split()[0] for row in rows] == [*IN_RAM, *(f"{name}_separate" for name in IN_RAM)]
+    assert copier.startswith("Copier: torch")
+
+
+@pytest.mark.parametrize(("separate", "allocations"), [(False, 1), (True, 64)])
+def test_the_layouts_are_one_allocation_and_one_for_each_segment(separate, allocations):
+    work = run.Workload(GEOMETRIES["llama-3.1-8b"], 1, CPU, "auto", separate=separate)
+    assert len({segment.untyped_storage().data_ptr() for segment in work._segments}) == allocations
+
+
+@pytest.mark.slow
+def test_the_kernel_is_measured_and_named_when_it_is_asked_for(bench, monkeypatch):
+    work = interpret(monkeypatch)
+    monkeypatch.setattr(hop, "_MOST_ROUNDS", 1)
+    out = bench("--json", "--disk", "off", "--copier", "kernel", "--geometry", "4k-fragments", "--size", "1MiB")[1]
+    assert (json.loads(out)["copier"], work["to_device"]) == ("kernel", 2 * 3)
 
 
 @pytest.mark.slow
@@ -120,6 +138,7 @@ def test_a_failing_disk_is_an_error_and_leaves_nothing(bench, folder, monkeypatc
         (["--size", "0"], "less than one page of 2 MiB"),
         (["--size", "1PiB"], "there is memory for passes of at most"),
         (["--device", "abacus"], "no usable device 'abacus'"),
+        (["--copier", "kernel"], "copier: the kernel cannot run on cpu"),
         (["--chunk-tokens", "17"], "not a multiple of the page"),
         (["--disk", __file__], "Not a directory"),
     ],
@@ -132,7 +151,7 @@ def test_a_mistake_is_named(bench, arguments, cause):
 
 def test_a_disk_with_no_room_is_refused_at_the_start(bench, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1 << 20))
-    monkeypatch.setattr(run, "Workload", None)
+    monkeypatch.setattr(run, "Workload", lambda *_, **__: pytest.fail("it has begun"))
     assert "has 1 MiB free" in bench()[2]
 
 
@@ -140,7 +159,7 @@ def test_a_disk_with_no_room_is_refused_at_the_start(bench, monkeypatch):
 @pytest.mark.gpu
 def test_an_accelerator_is_measured_beside_a_pinned_copy(kvkeep):
     status, out, _ = kvkeep("bench", "--size", "256MiB", "--json")
-    assert status == 0
+    assert (status, json.loads(out)["copier"]) == (0, "kernel")
     assert [(result["limit"], result["target"]) for result in json.loads(out)["results"][:3]] == [
         ("one flat pinned copy", 0.9),
         ("one flat pinned copy", 0.9),

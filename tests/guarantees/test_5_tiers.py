@@ -3,7 +3,7 @@
 import pytest
 
 from kvkeep import PagesLostError, Scheduler
-from kvkeep.host.memory import Pinning
+from kvkeep.host.memory import HostMemory
 from kvkeep.paged.sequence import Sequence
 from tests.support.engine import FULL, sequence
 from tests.support.paged import CheckingEngine, RefusingPinner, answer
@@ -39,11 +39,12 @@ def test_a_request_that_its_tier_has_lost_is_recomputed():
 def test_when_pinning_fails_they_are_suspended_to_pageable_memory(caplog):
     with CheckingEngine(FULL, 12, ram="4MiB", pinner=RefusingPinner()) as engine:
         assert (crowd(engine), engine.computed) == ((2, 0), 3 * 43)
+        engine.cache.store.wait_for_pinning()
     assert caplog.text.count("The rest is pageable") == 1
 
 
 def test_twin_without_the_fallback_a_failure_to_pin_loses_them(monkeypatch):
-    monkeypatch.setattr(Pinning, "pin", lambda _, pinner, *place: pinner.pin(*place))
+    monkeypatch.setattr(HostMemory, "reserve", lambda _, end, pinner: pinner.pin(0, end))
     with CheckingEngine(FULL, 12, ram="4MiB", pinner=RefusingPinner()) as engine:
         assert crowd(engine) == (2, 2)
 

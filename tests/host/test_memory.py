@@ -1,5 +1,7 @@
 import ctypes
 import gc
+import os
+import threading
 import weakref
 from pathlib import Path
 
@@ -11,7 +13,7 @@ from kvkeep import Store
 from kvkeep.host.memory import HostMemory, Pinning
 from kvkeep.host.reserve import Reserve
 from tests.support.engine import LARGE, Engine, sequence
-from tests.support.faults import run_python
+from tests.support.faults import Stall, run_python
 
 MIB = 1 << 20
 
@@ -55,6 +57,7 @@ def test_memory_is_pinned_in_pieces_as_far_as_allowed(caplog, limits, pinned, wa
         for seed in range(4):
             engine.save(store, sequence(256, seed))
             assert engine.fetch(store, sequence(256, seed)) == 252
+        store.wait_for_pinning()
         assert pinner.size() == pinned * MIB
     assert pinner.size() == 0
     assert caplog.text.count("pageable") == warnings
@@ -71,13 +74,42 @@ def test_memory_is_faulted_in_before_the_driver_is_asked_to_pin_it():
     shares, memory = [], HostMemory(40 * MIB, Pinning())
     memory.view(0, MIB, Pinner())
     memory.reserve(33 * MIB, Pinner())
+    memory.settle()
     memory.close()
     assert shares == [1, 1]
+
+
+def test_no_copy_waits_for_pinning_and_closing_ends_it(monkeypatch):
+    engine = Engine(LARGE, pinner=(pinner := LimitedPinner()))
+    with Store(ram="1GiB", disk="off") as store, Stall(monkeypatch, LimitedPinner, "pin") as stall:
+        engine.save(store, sequence(256))
+        assert stall.reached.wait(60)
+        assert (engine.fetch(store, sequence(256)), pinner.size()) == (252, 0)
+    assert pinner.size() == 0
+    assert "kvkeep-pin" not in {thread.name for thread in threading.enumerate()}
+
+
+@pytest.mark.parametrize("is_allowed", [True, False])
+def test_memory_is_first_touched_near_the_device(is_allowed):
+    class Pinner(LimitedPinner):
+        def nearest_cpus(self):
+            return {max(ours), 9999} if is_allowed else {9999}
+
+        def pin(self, address, size):
+            seen.append(os.sched_getaffinity(0))
+            super().pin(address, size)
+
+    ours, seen, memory = os.sched_getaffinity(0), [], HostMemory(4 * MIB, Pinning())
+    memory.reserve(MIB, Pinner())
+    memory.settle()
+    memory.close()
+    assert (seen, os.sched_getaffinity(0)) == ([{max(ours)} if is_allowed else ours], ours)
 
 
 def test_memory_stays_mapped_for_as_long_as_it_is_pinned():
     memory = HostMemory(4 * MIB, Pinning())
     mapping, owner = weakref.ref(memory.view(0, MIB, LimitedPinner()).base), weakref.ref(memory)
+    memory.settle()
     del memory
     gc.collect()
     assert mapping() is not None
@@ -110,6 +142,7 @@ def test_it_runs_under_a_real_memlock_limit_and_says_so_once(limit):
             for seed in range(10):
                 engine.save(store, sequence(256, seed))
                 print(engine.fetch(store, sequence(256, seed)))
+            store.wait_for_pinning()
     """
     out, err = run_python(code, limit)
     assert out.split() == ["252"] * 10

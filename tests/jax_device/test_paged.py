@@ -131,3 +131,9 @@ def test_mistakes_are_named():
         with pytest.raises(ValueError, match="has been donated"), cache.arrays() as kv:
             lost = write(kv[0], np.array(sequence.table()), content([1, 2, 3, 4]), 0)
         kv[0] = lost
+
+
+def test_the_copy_kernel_is_refused_at_the_start(monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    with pytest.raises(SettingsError, match="copier: the kernel copies torch tensors"):
+        open_cache(copier="kernel")

@@ -2,12 +2,14 @@ import errno
 import fcntl
 import json
 import os
+import sys
 from unittest import mock
 
 import pytest
 
 from kvkeep.operations import doctor
-from kvkeep.operations.checks import memory, versions
+from kvkeep.operations.checks import gpu, memory, versions
+from tests.support.kernel import interpret
 from tests.support.servers import Valkey
 
 
@@ -21,7 +23,17 @@ def test_it_covers_each_area_and_passes_here(kvkeep, store):
     code, out, _ = kvkeep("doctor", "--json")
     names = {each["name"] for each in json.loads(out)["findings"]}
     assert (code, json.loads(out)["ok"]) == (0, True)
-    assert names >= {"memory", "huge pages", "pinning", "disk", "disk space", "direct I/O", "pool", "versions"}
+    assert names >= {
+        "memory",
+        "huge pages",
+        "pinning",
+        "copier",
+        "disk",
+        "disk space",
+        "direct I/O",
+        "pool",
+        "versions",
+    }
 
 
 def test_a_problem_comes_with_its_fix_and_status_1(kvkeep):
@@ -45,16 +57,32 @@ def test_huge_pages(monkeypatch, tmp_path, text, level):
 
 def test_pinning_is_tried_and_undone(monkeypatch):
     pinner = mock.Mock()
-    monkeypatch.setattr(memory, "_cuda_pinner", lambda: pinner)
-    assert finding("pinning").level == "ok"
+    monkeypatch.setattr(gpu, "_has_gpu", lambda: True)
+    monkeypatch.setattr(gpu, "_cuda_pinner", lambda: pinner)
+    assert finding("pinning", copier="torch").level == "ok"
     assert pinner.unpin.call_args_list == pinner.pin.call_args_list != []
     pinner.pin.side_effect = OSError("no")
-    assert "ulimit -l" in finding("pinning").fix
+    assert "ulimit -l" in finding("pinning", copier="torch").fix
 
 
 @pytest.mark.gpu
 def test_pinning_on_an_accelerator():
     assert "CUDA pinned" in finding("pinning").detail
+    assert finding("copier").detail.startswith("kernel: ")
+
+
+def test_the_copier_in_use_is_named(monkeypatch):
+    def copier(setting):
+        found = finding("copier", copier=setting)
+        return found.level, found.detail.partition(":")[0]
+
+    monkeypatch.setattr(gpu, "_has_gpu", lambda: False)
+    assert [copier("auto"), copier("kernel")] == [("ok", "torch"), ("problem", "copier")]
+    interpret(monkeypatch)
+    assert [copier("auto"), copier("kernel")] == [("ok", "torch"), ("ok", "kernel")]
+    monkeypatch.setitem(sys.modules, "triton", None)
+    found = gpu._copier("auto", "cuda:0")
+    assert (found.level, "Triton cannot be imported" in found.detail) == ("warning", True)
 
 
 @pytest.mark.parametrize(("kind", "level"), [("ext4", "ok"), ("tmpfs", "warning"), ("nfs4", "problem")])

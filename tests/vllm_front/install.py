@@ -5,7 +5,7 @@ import subprocess
 import sys
 from importlib import invalidate_caches, metadata
 
-VLLM, TORCH = "vllm==0.33.0", "torch==2.13.0"
+VLLM, TORCH, TRITON = "vllm==0.33.0", "torch==2.13.0", "triton==3.9.0"
 NEEDS_CUDA = re.compile(
     r"torch|pynvvideocodec|flashinfer|tilelang|nvidia|nvtx|fastsafetensors|instanttensor|quack|tokenspeed|humming",
     re.IGNORECASE,
@@ -31,3 +31,4 @@ pip(
     ".[valkey]",
 )
 pip("uninstall", "--yes", "triton")  # vLLM would take its presence for working kernels.
+pip("install", "--no-deps", "--upgrade", "--target", f"{sys.prefix}/triton", TRITON)  # For the copy kernel's tests.

@@ -51,14 +51,28 @@ def chain(tokens, seed):
 
 
 class Rig:
-    """`runner` is "v1", "v2" or "async", which is V2 with the next step scheduled before this one's output is in."""
+    """`runner` is "v1", "v2" or "async", which is V2 with the next step scheduled before this one's output is in.
+
+    With `tensors`, the connector copies torch tensors as it would in an engine, and the model runs at once.
+    """
 
     def __init__(
-        self, config, groups="full", runner="v1", *, blocks=1024, tp=1, pp=1, replicas=1, change=None, **settings
+        self,
+        config,
+        groups="full",
+        runner="v1",
+        *,
+        blocks=1024,
+        tp=1,
+        pp=1,
+        replicas=1,
+        change=None,
+        tensors=False,
+        **settings,
     ):
         self.config = config = copy.deepcopy(config)
         self.specs = GROUPS[groups] if isinstance(groups, str) else groups
-        self.runner, self.replicas = runner, replicas
+        self.runner, self.replicas, self._has_tensors = runner, replicas, tensors
         config.kv_transfer_config = KVTransferConfig(
             **transfer_config(**{"chunk_tokens": 64, "timeout": 30, **settings})
         )
@@ -189,13 +203,18 @@ class Rig:
         self.workers.append(worker)
         self.layers.append([len(group.layer_names) for group in cache_config.kv_cache_groups])
         names = [name for group in cache_config.kv_cache_groups for name in group.layer_names]
+        caches = {name: torch.zeros(blocks, 1, BLOCK, 2) for name in names}
 
-        def simulate(*args, real=pages.make_device):
-            self.devices.append(SimulatedDevice(real(*args).layout, blocks, seed=rank))
-            return self.devices[-1]
+        def simulate(*args, make=pages.make_device):
+            real = make(*args)
+            self.devices.append(device := SimulatedDevice(real.layout, blocks, seed=rank))
+            if self._has_tensors:  # With one stage, each group is one layer.
+                device.pages = [cache.view(blocks, -1).view(torch.uint8).numpy() for cache in caches.values()]
+                device.launch = lambda work: work()
+            return real if self._has_tensors else device
 
         with mock.patch.object(pages, "make_device", simulate), _as_worker(worker):
-            self.hooks.append(ActiveKVConnector(config, {name: torch.zeros(blocks, 1, BLOCK, 2) for name in names}))
+            self.hooks.append(ActiveKVConnector(config, caches))
 
     def _execute(self, rank, output, forwards):
         device, drafts = self.devices[rank], self.config.speculative_config is not None

@@ -7,8 +7,8 @@ from kvkeep.settings import load_settings
 
 
 def doctor(**settings: Any) -> list[Finding]:
-    """Try the memory, the disk tier, the pool and the versions that an engine with these settings would meet."""
-    from kvkeep.operations.checks import disk, memory, pool, versions  # Only here, since they are slow to import.
+    """Try the memory, the GPU, the disk tier, the pool and the versions that these settings would meet."""
+    from kvkeep.operations.checks import disk, gpu, memory, pool, versions  # Only here, since they are slow to import.
 
     chosen = load_settings(**settings)
-    return [finding for area in (memory, disk, pool, versions) for finding in area.check(chosen)]
+    return [finding for area in (memory, gpu, disk, pool, versions) for finding in area.check(chosen)]

@@ -51,7 +51,7 @@ def clear(
 @app.command()
 @with_settings()
 def doctor(settings: dict[str, Any], as_json: Json = False) -> None:
-    """Check memory limits, pinning, direct I/O, the pool and versions. The exit status is 1 if there is a problem."""
+    """Check memory, pinning, the copier, the disk, the pool and versions. The exit status is 1 on a problem."""
     from kvkeep.cli.operate import show_findings
 
     if not show_findings(settings, as_json):
