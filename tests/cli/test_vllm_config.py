@@ -27,6 +27,7 @@ def test_it_prints_the_whole_configuration_with_no_disk_by_default():
             "policy": DEFAULT_POLICY,
             "chunk_tokens": "auto",
             "timeout": 2,
+            "copier": "auto",
             "trace": "off",
         },
     }
