@@ -75,7 +75,7 @@ def lookup(label, url, client, bare):
     with Store(ram=0, disk="off", pool=url, chunk_tokens=CHUNK_TOKENS, timeout=60) as store:
         store.save(keys, [Span(0, 0, range(pages))], fence=device.fence(), lease=Lease())
         store.flush()
-        backend = store._mover._rank.tiers[0].tier.backend
+        backend = store._worker.resources.tiers[0].tier.backend
         with spy(backend, "get_pointers") as pointers, spy(backend, "has") as records:
             store.lookup(keys)  # This shows which names the bare client is to ask for.
         ours, theirs = [], []

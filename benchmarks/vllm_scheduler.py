@@ -13,35 +13,34 @@ from common import spread
 from vllm.v1.kv_offload.base import LookupResult, ReqContext, make_offload_key
 from vllm.v1.kv_offload.cpu.manager import CPUOffloadingManager
 
-from kvkeep import Full, Group, Keys, Layout, Lease, Span
+from kvkeep import Full, Group, Keys, Layout, Span
 from kvkeep.eviction import DEFAULT_POLICY, POLICIES
-from kvkeep.store.decider import Decider
 from kvkeep.store.jobs import Ended, Filled, Loaded, Released
-from kvkeep.store.stats import Tally
+from kvkeep.store.metrics.stats import Tally
+from kvkeep.store.planning.manager import Manager
 
 BLOCK_TOKENS, BLOCK_BYTES, BLOCKS, ROUNDS = 16, 2 << 20, 256, 300
 LAYOUT = Layout((Group(Full(), BLOCK_TOKENS, (BLOCK_BYTES,)),))
 
 
 def kvkeep_side(capacity, per_chunk):
-    decider = Decider(
+    manager = Manager(
         ram=capacity * BLOCK_BYTES,
         policy=POLICIES[DEFAULT_POLICY],
-        lower_tiers=False,
+        tiers=(),
         timeout=2,
         chunk_tokens=per_chunk * BLOCK_TOKENS,
     )
     table, tally = tuple(range(1, BLOCKS + 1)), Tally()
 
     def run(keys, _):
-        assert decider.lookup(keys).tokens == 0
-        job = decider.save(keys, [Span(0, 0, table)], Lease()).id
+        assert manager.lookup(keys)[0].tokens == 0
+        job = manager.save(keys, [Span(0, 0, table)])[0].id
         for result in (Filled(job, True), Released(job), Ended(job, tally)):
-            decider.receive(result)
-        assert decider.lookup(keys).tokens == BLOCKS * BLOCK_TOKENS
-        job = decider.load(keys, [Span(0, 0, table)], Lease()).id
-        decider.receive(Loaded(job, ((0, range(BLOCKS)),), True, tally))
-        decider.outbox.clear()
+            manager.receive(result)
+        assert manager.lookup(keys)[0].tokens == BLOCKS * BLOCK_TOKENS
+        job = manager.load(keys, [Span(0, 0, table)])[0].id
+        manager.receive(Loaded(job, ((0, range(BLOCKS)),), True, tally))
 
     return run
 

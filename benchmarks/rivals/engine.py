@@ -103,7 +103,7 @@ def forget(*, ram):
     assert _llm.reset_prefix_cache()
     _llm.collective_rpc(_zero_blocks)
     if ram and hasattr(_scheduler.connector, "_scheduler"):
-        _scheduler.connector._scheduler._decider.clear_ram()  # kvkeep's reset would give up the lower tiers as well.
+        _scheduler.connector._scheduler._manager.clear_ram()  # kvkeep's reset would give up the lower tiers as well.
     elif ram:
         assert _scheduler.connector.reset_cache()
     ask([1], 1)  # A reset takes effect in the next step.

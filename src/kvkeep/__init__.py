@@ -24,12 +24,12 @@ if TYPE_CHECKING:
     from kvkeep.core.retention import Full, State, Window
     from kvkeep.devices.jax.device import JaxDevice
     from kvkeep.devices.torch import TorchDevice
+    from kvkeep.engine.engine import Engine
     from kvkeep.integrations.transformers.attachment import attach
-    from kvkeep.integrations.transformers.engine.engine import Engine
     from kvkeep.paged.cache import PagedCache
     from kvkeep.paged.jax_arena import JaxPages
     from kvkeep.paged.scheduler import Scheduler
-    from kvkeep.store.prometheus import Metrics
+    from kvkeep.store.metrics.prometheus import Metrics
     from kvkeep.store.store import Store
 
 __all__ = [
@@ -59,7 +59,7 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Engine": "integrations.transformers.engine.engine",
+    "Engine": "engine.engine",
     "Full": "core.retention",
     "Group": "core.layout",
     "Hints": "core.hints",
@@ -69,7 +69,7 @@ _HOMES = {
     "Keys": "core.keys",
     "Layout": "core.layout",
     "Lease": "core.lease",
-    "Metrics": "store.prometheus",
+    "Metrics": "store.metrics.prometheus",
     "PagedCache": "paged.cache",
     "Scheduler": "paged.scheduler",
     "Span": "core.placement",

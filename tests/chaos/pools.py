@@ -5,9 +5,9 @@ import os
 
 from kvkeep.host.memory import allocate
 from kvkeep.host.pool_url import parse_pool_url
-from kvkeep.tiers.pool.opening import open_backend
-from kvkeep.tiers.pool.tier import PoolTier
 from kvkeep.tiers.record import FORMAT, RecordError
+from kvkeep.tiers.remote.opening import open_backend
+from kvkeep.tiers.remote.tier import PoolTier
 from tests.support import servers
 
 KINDS = ("valkey", "mooncake", "off")
@@ -17,7 +17,7 @@ KINDS = ("valkey", "mooncake", "off")
 def running(kind):
     """Valkey has room for most of the records, so that it evicts too."""
     if kind == "valkey":
-        import kvkeep.tiers.pool.valkey  # noqa: F401  Once, and not in each worker.
+        import kvkeep.tiers.remote.valkey  # noqa: F401  Once, and not in each worker.
 
         with servers.Valkey(maxmemory="6mb") as server:
             yield server

@@ -23,8 +23,8 @@ def test_a_short_campaign_passes_and_injects_every_kind_of_fault():
 
 SABOTAGE = {
     "wrong bytes": "from kvkeep.tiers import record; record._checksum = lambda *_: b'0' * 32",
-    "past its deadline": "from kvkeep.store.workers import Alarms; Alarms.set = lambda *_: None",
-    "threads and descriptors": "from kvkeep.store.workers import Alarms; Alarms.close = lambda *_: None",
+    "past its deadline": "from kvkeep.host.threads import Alarms; Alarms.set = lambda *_: None",
+    "threads and descriptors": "from kvkeep.host.threads import Alarms; Alarms.close = lambda *_: None",
 }
 
 

@@ -10,9 +10,9 @@ import typer
 import kvkeep
 from kvkeep import operations, planner
 from kvkeep.cli.app import app
+from kvkeep.engine.engine import Completion, EngineStats
 from kvkeep.integrations.transformers.attachment import Attachment
 from kvkeep.integrations.transformers.call import Report
-from kvkeep.integrations.transformers.engine.engine import Completion, EngineStats
 from kvkeep.operations.checks.finding import Finding
 from kvkeep.operations.clearing import Cleared
 from kvkeep.operations.survey import Kept, Status
@@ -20,7 +20,7 @@ from kvkeep.operations.verification import Damage, Verification
 from kvkeep.paged.scheduler import Request, Work
 from kvkeep.paged.sequence import Sequence
 from kvkeep.settings import Settings
-from kvkeep.store.stats import Latency, Stats
+from kvkeep.store.metrics.stats import Latency, Stats
 from kvkeep.store.tickets import Load, Save
 
 PINNED = Path(__file__).with_name("interface.txt")

@@ -5,8 +5,8 @@ import contextlib
 import pytest
 
 from kvkeep import Lease, Store
-from kvkeep.store.gate import Gate
-from kvkeep.store.ram_index import RamIndex
+from kvkeep.store.planning.ram_index import RamIndex
+from kvkeep.store.transfer.copy_guard import CopyGuard
 from kvkeep.tiers.disk import tier
 from tests.support.cluster import Cluster
 from tests.support.engine import FULL, Engine, sequence
@@ -63,7 +63,7 @@ def pages_after_a_late_read(monkeypatch, disk):
         with Stall(monkeypatch, tier, "read_into") as stall:
             request = engine.start_load(store, A, 32)
             assert stall.reached.wait(30)
-            run = store._mover._runs[request.ticket.id]
+            run = store._worker._tasks[request.ticket.id]
             fence = run._fence
             store.cancel(request.ticket)
             assert request.lease.released
@@ -78,7 +78,7 @@ def test_an_expired_job_never_starts_its_device_copy(monkeypatch, disk):
 
 
 def test_twin_without_the_gate_a_late_read_overwrites_the_next_owner(monkeypatch, disk):
-    monkeypatch.setattr(Gate, "passage", lambda _: contextlib.nullcontext())
+    monkeypatch.setattr(CopyGuard, "access", lambda _: contextlib.nullcontext())
     assert pages_after_a_late_read(monkeypatch, disk) != {1}
 
 

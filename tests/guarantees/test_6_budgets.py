@@ -3,7 +3,7 @@
 import pytest
 
 from kvkeep import Engine, RequestTooLargeError, Scheduler
-from kvkeep.integrations.transformers.engine import budget
+from kvkeep.engine import budget
 from kvkeep.paged.claims import attended_tokens
 from tests.support.engine import FULL, sequence
 from tests.support.models import tiny

@@ -5,8 +5,9 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvkeep import Metrics, Store
-from kvkeep.store import ledger, save_plans
-from kvkeep.store.stats import Tally
+from kvkeep.store.metrics import miss_reasons
+from kvkeep.store.metrics.stats import Tally
+from kvkeep.store.planning import save as save_plans
 from kvkeep.tiers.disk import tier
 from tests.support.engine import FULL, HYBRID, LARGE, Engine, sequence
 from tests.support.faults import Stall, flip, records
@@ -71,7 +72,7 @@ def test_a_failed_load_names_its_fault_and_counts_the_tokens_before_it(disk):
 
 
 def test_the_history_of_saves_is_bounded(monkeypatch):
-    monkeypatch.setattr(ledger, "_REMEMBERED_CHUNKS", 8)
+    monkeypatch.setattr(miss_reasons, "_REMEMBERED_CHUNKS", 8)
     engine = Engine(LARGE)
     with open_store(ram="1MiB") as store:
         for seed in range(6):
@@ -99,7 +100,7 @@ def test_prometheus_shows_what_stats_does(disk, layout):
 
 
 def test_a_job_counts_once_however_many_ranks_it_has_and_its_bytes_are_summed():
-    book, common = ledger.Ledger(), {("rested", "pool"): 1, ("saved_bytes", "ram"): 5}
+    book, common = miss_reasons.Counters(), {("rested", "pool"): 1, ("saved_bytes", "ram"): 5}
     book.add([Tally({**common, ("dropped_saves", reason): 1}) for reason in ("fault", "rested")])
     assert (book.stats.dropped_saves, book.stats.rested, book.stats.saved_bytes) == (
         {"fault": 1},

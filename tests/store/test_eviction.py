@@ -13,7 +13,7 @@ from kvkeep.eviction import POLICIES
 from kvkeep.host.memory import allocate
 from kvkeep.planner import replay
 from kvkeep.settings import load_settings
-from kvkeep.store.save_run import SaveRun
+from kvkeep.store.transfer.save import SaveTask
 from kvkeep.tiers.disk.opening import open_disk
 from kvkeep.tiers.record import Header
 from tests.support.engine import HYBRID, LARGE, Engine, sequence
@@ -72,7 +72,7 @@ def test_a_prefix_is_kept_for_its_time_and_no_longer(store, engine, monkeypatch)
     engine.save(store, tokens, hints=Hints(keep_for=600, keep_tokens=2 * CHUNK - 3))
     flood(store, engine)
     assert kept(store, engine, tokens) == 2
-    monkeypatch.setattr("kvkeep.store.uses.time.time", lambda: now + 700)
+    monkeypatch.setattr("kvkeep.store.planning.uses.time.time", lambda: now + 700)
     flood(store, engine, 200)
     assert kept(store, engine, tokens) == 0
 
@@ -98,7 +98,7 @@ def test_a_branch_does_not_take_on_the_wish_of_the_chunk_that_it_leaves(store, e
 @pytest.mark.parametrize("hints", [{}, {"keep_for": 5, "keep_tokens": CHUNK}])
 def test_a_suspended_request_is_kept_whole_for_half_a_minute(store, engine, monkeypatch, hints):
     request, now = engine.compute(chunks(4, 0), hints=hints), time.time()
-    monkeypatch.setattr("kvkeep.store.uses.time.time", lambda: now)
+    monkeypatch.setattr("kvkeep.store.planning.uses.time.time", lambda: now)
     request.keys.visit.is_suspended = True
     store.save(request.keys, request.spans, fence=engine.device.fence(), lease=request.lease)
     assert store.flush()
@@ -206,7 +206,7 @@ def test_the_store_gets_the_hits_of_the_replay(tier, disk):
 
 
 def test_a_chunk_that_finds_no_room_stops_those_after_it_and_not_a_late_one_before_it(disk, engine, monkeypatch):
-    tokens, write, refused = chunks(9, 0), SaveRun._write, threading.Event()
+    tokens, write, refused = chunks(9, 0), SaveTask._write, threading.Event()
 
     def first_is_late(run, watched, at, *rest):
         if at == 0:
@@ -215,7 +215,7 @@ def test_a_chunk_that_finds_no_room_stops_those_after_it_and_not_a_late_one_befo
         if run._failed:
             refused.set()
 
-    monkeypatch.setattr(SaveRun, "_write", first_is_late)
+    monkeypatch.setattr(SaveTask, "_write", first_is_late)
     with Store(disk=disk, **ON_DISK) as store:
         engine.save(store, tokens)
         assert kept(store, engine, tokens) == 8

@@ -5,8 +5,8 @@ from tests.support.faults import Stall
 
 
 def test_hits_from_ram_queue_a_bounded_number_of_uses_for_a_slow_disk(disk, monkeypatch):
-    monkeypatch.setattr("kvkeep.store.workers.MAX_OFFERS", 3)
-    monkeypatch.setattr("kvkeep.store.mover._NOTE_SECONDS", 0)
+    monkeypatch.setattr("kvkeep.host.threads.MAX_OFFERS", 3)
+    monkeypatch.setattr("kvkeep.store.transfer.worker._NOTE_SECONDS", 0)
     engine, uses = Engine(FULL), []
     with Store(disk=disk, timeout=60) as store:
         engine.save(store, sequence(17))
@@ -17,7 +17,7 @@ def test_hits_from_ram_queue_a_bounded_number_of_uses_for_a_slow_disk(disk, monk
 
 
 def test_a_hit_is_noted_before_the_next_save_or_the_close_and_not_at_once(disk, monkeypatch):
-    monkeypatch.setattr("kvkeep.store.mover._NOTE_SECONDS", 600)
+    monkeypatch.setattr("kvkeep.store.transfer.worker._NOTE_SECONDS", 600)
     engine, noted, refresh = Engine(FULL), [], DiskTier.refresh
     monkeypatch.setattr(DiskTier, "refresh", lambda *args: noted.append(len(args[1][0].keys)) or refresh(*args))
     with Store(disk=disk, timeout=60) as store:

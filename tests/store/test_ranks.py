@@ -1,4 +1,4 @@
-"""One decider, and a mover for each of two ranks."""
+"""One manager, and a worker for each of two ranks."""
 
 import pytest
 
@@ -20,9 +20,9 @@ def test_nothing_is_visible_or_released_until_the_slow_rank_is_done():
 
 def test_a_save_that_one_rank_fails_is_visible_on_none():
     with Cluster(Engine(FULL, ranks=2), ram=1 << 20) as cluster:
-        cluster.movers[1].cancel(cluster.start_save(TOKENS).ticket.id)
+        cluster.workers[1].cancel(cluster.start_save(TOKENS).ticket.id)
         cluster.settle()
-        assert (cluster.lookup(TOKENS), cluster.decider.stats().ram_bytes) == (0, 0)
+        assert (cluster.lookup(TOKENS), cluster.manager.stats().ram_bytes) == (0, 0)
 
 
 def test_ranks_agree_on_what_one_of_them_has_lost(tmp_path):

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from kvkeep import Keys, Lease, SettingsError, Span, Store
-from kvkeep.store.ram_index import RamIndex
+from kvkeep.store.planning.ram_index import RamIndex
 from kvkeep.tiers.disk import tier
 from tests.support.engine import FULL, HYBRID, LARGE, Engine, sequence
 from tests.support.faults import Stall, eventually, records
@@ -141,7 +141,7 @@ def test_conversations_that_spill_and_return_at_once_see_only_their_own(disk):
 
 
 def test_saves_are_dropped_and_counted_under_backpressure(monkeypatch):
-    monkeypatch.setattr("kvkeep.store.save_plans.MAX_SAVES", 2)
+    monkeypatch.setattr("kvkeep.store.planning.save.MAX_SAVES", 2)
     engine = Engine(FULL)
     with Store(disk="off") as store, Stall(monkeypatch, engine.device, "to_host"):
         requests = [engine.start_save(store, sequence(16, seed)) for seed in range(3)]
@@ -217,8 +217,8 @@ def test_a_job_that_an_exception_left_behind_never_gets_another_calls_fence(monk
     engine, other = Engine(FULL), Engine(FULL)
     with Store(disk="off", timeout=0.05) as store:
         with monkeypatch.context() as patch:
-            save = store._decider.save
-            patch.setattr(store._decider, "save", lambda *args: save(*args) and sys.exit())
+            save = store._manager.save
+            patch.setattr(store._manager, "save", lambda *args: save(*args) and sys.exit())
             with pytest.raises(SystemExit):
                 engine.start_save(store, sequence(33))
         assert store.wait(other.start_save(store, sequence(33, 1)).ticket, 30)

@@ -9,39 +9,39 @@ import pytest
 
 from kvkeep import Store
 from kvkeep.core.deadlines import MIN_RATE
-from kvkeep.store import runs
-from kvkeep.store.workers import Crew, Workers
+from kvkeep.host.threads import ThreadPool
+from kvkeep.store.transfer import task as runs
 from kvkeep.tiers import health
 from kvkeep.tiers.health import Health
 from tests.support.engine import LARGE, Engine, sequence
 
 
 @pytest.fixture
-def crew():
-    crew = Crew(Workers("test", 2), 2)
-    yield crew
-    assert crew.workers.close(time.monotonic() + 30)
+def pool():
+    pool = ThreadPool("test", 2)
+    yield pool
+    assert pool.close(time.monotonic() + 30)
 
 
-def test_a_crew_runs_tasks_side_by_side(crew):
+def test_a_pool_runs_tasks_side_by_side(pool):
     everyone, places = threading.Barrier(3, timeout=30), []
-    crew.run([lambda: places.append(everyone.wait())] * 3)
+    pool.share([lambda: places.append(everyone.wait())] * 3)
     assert sorted(places) == [0, 1, 2]
 
 
-def test_a_crew_that_is_busy_delays_nothing(crew):
+def test_a_pool_that_is_busy_delays_nothing(pool):
     over, threads = threading.Event(), []
     for _ in range(2):
-        crew.workers.submit(over.wait)
-    crew.run([lambda: threads.append(threading.current_thread())] * 4)
+        pool.submit(over.wait)
+    pool.share([lambda: threads.append(threading.current_thread())] * 4)
     over.set()
     assert threads == [threading.current_thread()] * 4
 
 
-def test_a_failure_is_raised_when_every_task_has_ended(crew):
+def test_a_failure_is_raised_when_every_task_has_ended(pool):
     ended = []
     with pytest.raises(ZeroDivisionError):
-        crew.run([lambda: 1 / 0, *(partial(ended.append, number) for number in range(50))])
+        pool.share([lambda: 1 / 0, *(partial(ended.append, number) for number in range(50))])
     assert sorted(ended) == list(range(50))
 
 
@@ -54,7 +54,7 @@ def test_a_failure_keeps_nothing_of_its_task_alive():
     gc.disable()
     try:
         try:
-            Crew(Workers("test", 0), 0).run(tasks)
+            ThreadPool("test", 0).share(tasks)
         except OSError:
             del pages, tasks
         assert watched() is None
@@ -85,7 +85,7 @@ def test_a_copy_is_cut_finely_enough_for_threads_to_share_it_evenly(mebibytes, s
 
 
 def test_a_disk_at_the_least_rate_is_not_rested_for_having_many_reads_in_flight(monkeypatch):
-    now, reads = [0.0], Health("Reads", timeout=0.5)
+    now, reads = [0.0], Health("disk", "Reads from", timeout=0.5)
     monkeypatch.setattr(health, "time", SimpleNamespace(monotonic=lambda: now[0]))
     in_flight = [reads.watch(8 << 20) for _ in range(16)]
     for read in in_flight:

@@ -1,23 +1,28 @@
-"""A decider and one mover for each rank, with no threads: the test chooses which task or message comes next."""
+"""A manager and one worker for each rank, with no threads: the test chooses which task or message comes next."""
 
 import pickle
 import random
 from collections import deque
 from unittest import mock
 
+from kvkeep import Lease
 from kvkeep.eviction import DEFAULT_POLICY, POLICIES
+from kvkeep.host.threads import ThreadPool
 from kvkeep.settings import load_settings
-from kvkeep.store.decider import Decider
-from kvkeep.store.jobs import LookupJob
-from kvkeep.store.mover import Mover
+from kvkeep.store.jobs import Found, Loaded, LookupJob, Released
+from kvkeep.store.planning.manager import Manager
+from kvkeep.store.transfer.resources import Replica, Resources
+from kvkeep.store.transfer.worker import Worker
 from kvkeep.tiers.disk.opening import open_disk
 
 
-class _ManualWorkers:
+class _ManualPool:
     def __init__(self, count):
-        self.count = count
+        self.count = self._size = count
         self.tasks = []
         self.submit = self.tasks.append
+
+    share = ThreadPool.share
 
     def close(self, deadline):
         return True
@@ -31,42 +36,46 @@ class Cluster:
         self._random = random.Random(seed)
         ranks = len(engine.devices)
         self._pools = [[] for _ in range(ranks)]
+        self._leases = {}
         self._mail = [deque() for _ in range(ranks)]
-        self.decider = Decider(
+        self.manager = Manager(
             ram=ram,
             policy=POLICIES[DEFAULT_POLICY],
-            lower_tiers=bool(disks),
+            tiers=["disk"] * bool(disks),
             timeout=600,
             chunk_tokens=chunk_tokens,
             ranks=ranks,
         )
-        self.movers = []
+        self.workers = []
         for rank, (pools, mail) in enumerate(zip(self._pools, self._mail, strict=True)):
             tiers = [open_disk(load_settings(disk=disks[rank], disk_size=disk_size))] if disks else []
 
-            def workers(_, count, pools=pools):
-                pools.append(_ManualWorkers(count))
+            def new_pool(_, count, pools=pools, resident=False):
+                pools.append(_ManualPool(count))
                 return pools[-1]
 
-            with mock.patch("kvkeep.store.rank.Workers", workers), mock.patch("kvkeep.store.mover._NOTE_SECONDS", 0):
-                shard = shards[rank] if shards else None
-                self.movers.append(Mover(ram=ram, tiers=tiers, timeout=600, report=mail.append, shards=shard))
+            with (
+                mock.patch("kvkeep.store.transfer.resources.ThreadPool", new_pool),
+                mock.patch("kvkeep.store.transfer.worker._NOTE_SECONDS", 0),
+            ):
+                resources = Resources(ram, tiers, 600, shards[rank] if shards else {}, Replica())
+                self.workers.append(Worker(resources, mail.append))
 
     def start_save(self, tokens):
         request = self.engine.compute(tokens)
-        request.ticket = self.decider.save(request.keys, request.spans, request.lease)
-        self._dispatch()
+        request.ticket, job = self.manager.save(request.keys, request.spans)
+        self._dispatch(job, request.lease)
         return request
 
     def start_lookup(self, tokens):
-        ticket = self.decider.lookup(self.engine.keys(tokens))
-        self._dispatch()
+        ticket, job = self.manager.lookup(self.engine.keys(tokens))
+        self._dispatch(job, Lease())
         return ticket
 
     def start_load(self, tokens, length, held=0):
         request = self.engine.prepare_load(tokens, length, held)
-        request.ticket = self.decider.load(request.keys, request.spans, request.lease)
-        self._dispatch()
+        request.ticket, job = self.manager.load(request.keys, request.spans)
+        self._dispatch(job, request.lease)
         return request
 
     def lookup(self, tokens):
@@ -85,7 +94,7 @@ class Cluster:
 
     def step(self, ranks=None):
         """Run one task, or deliver one result. Returns whether there was any."""
-        ranks = range(len(self.movers)) if ranks is None else ranks
+        ranks = range(len(self.workers)) if ranks is None else ranks
         choices = [
             (pool.tasks, at) for r in ranks for pool in self._pools[r] for at in range(min(pool.count, len(pool.tasks)))
         ]
@@ -94,7 +103,9 @@ class Cluster:
             return False
         source, at = self._random.choice(choices)
         if at is None:
-            self.decider.receive(pickle.loads(pickle.dumps(source.popleft())))
+            result = pickle.loads(pickle.dumps(source.popleft()))
+            if self.manager.receive(result) and isinstance(result, Found | Loaded | Released):
+                self._leases.pop(result.job).release()
         else:
             source.pop(at)()
         return True
@@ -103,20 +114,22 @@ class Cluster:
         while self.step(ranks):
             pass
 
-    def _dispatch(self):
-        while self.decider.outbox:
-            message = pickle.dumps(self.decider.outbox.popleft())
-            for mover, device in zip(self.movers, self.engine.devices, strict=True):
+    def _dispatch(self, job, lease):
+        if job is None:
+            lease.release()
+        else:
+            self._leases[job.id], message = lease, pickle.dumps(job)
+            for worker, device in zip(self.workers, self.engine.devices, strict=True):
                 job = pickle.loads(message)
                 if isinstance(job, LookupJob):
-                    mover.look_up(job)
+                    worker.look_up(job)
                 else:
-                    mover.copy(job, device.fence())
+                    worker.copy(job, device.fence())
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
         self.settle()
-        for mover in self.movers:
-            mover.close()
+        for worker in self.workers:
+            worker.close()

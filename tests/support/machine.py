@@ -77,7 +77,7 @@ class StoreMachine(RuleBasedStateMachine):
     def abort(self, which, ranks):
         requests = self.saves + self.loads
         for rank in ranks:
-            self.cluster.movers[rank].cancel(requests[which % len(requests)].ticket.id)
+            self.cluster.workers[rank].cancel(requests[which % len(requests)].ticket.id)
 
     @rule(which=st.integers(0, 99), delete=st.booleans())
     def damage(self, which, delete):
@@ -115,7 +115,7 @@ class StoreMachine(RuleBasedStateMachine):
                 self.cluster.settle()
                 self.loaded_bytes_are_right()
                 self.pages_are_conserved()
-                stats = self.cluster.decider.stats()
+                stats = self.cluster.manager.stats()
                 assert (self.saves, self.loads, stats.jobs, stats.leases, stats.faults["error"]) == ([], [], 0, 0, 0)
                 assert all(ticket.done for _, ticket in self.lookups)
         finally:

@@ -14,8 +14,8 @@ from kvkeep.core.keys import digest
 from kvkeep.host.memory import allocate
 from kvkeep.settings import load_settings
 from kvkeep.tiers.base import Pages
-from kvkeep.tiers.opening import open_tiers
 from kvkeep.tiers.record import Header, MissingRecordError, RecordError
+from kvkeep.tiers.registry import open_tiers
 
 PAGE = 3000
 
@@ -73,7 +73,7 @@ def kind(request):
             settings, get, set_ = in_valkey(place.url, getattr(place, "nodes", [place]))
 
         def open_():
-            (tier,) = open_tiers(load_settings(timeout=30, **settings)).all
+            (tier,) = open_tiers(load_settings(timeout=30, **settings))
             return stack.enter_context(contextlib.closing(tier))
 
         yield Kind(open_, get, set_)

@@ -8,7 +8,7 @@ import pytest
 
 from kvkeep import Store
 from kvkeep.tiers.base import StrayTransferError
-from kvkeep.tiers.pool.tier import PoolTier
+from kvkeep.tiers.remote.tier import PoolTier
 from tests.support.engine import HYBRID, LARGE, Engine, sequence
 from tests.support.faults import eventually
 from tests.support.relay import Relay

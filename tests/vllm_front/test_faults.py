@@ -17,7 +17,7 @@ def abort(rig, request):
 
 
 def gauges(rig):
-    stats = rig.scheduler.connector._scheduler._decider.stats()
+    stats = rig.scheduler.connector._scheduler._manager.stats()
     return stats.jobs, stats.leases
 
 
@@ -31,7 +31,7 @@ def test_repeated_questions_make_one_lookup_and_an_abort_before_scheduling_leave
         abort(rig, request)
         rig.settle()
         assert rig.counts["lookups"] == 2
-        assert not rig.scheduler.connector._scheduler._tracks
+        assert not rig.scheduler.connector._scheduler._requests
 
 
 def test_an_abort_in_mid_load_frees_the_blocks_when_the_copy_has_ended(config, monkeypatch):

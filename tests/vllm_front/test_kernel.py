@@ -72,7 +72,7 @@ def test_a_replicas_share_of_ram_is_pinned_with_no_request(config, pinner, repli
     pinner.go.set()
     with Rig(config, ram="128MiB", change=change) as rig:
         eventually(lambda: pinner.pinned >= 128 * MIB // replicas)
-        rig.workers[0]._worker._mover.wait_for_pinning()
+        rig.workers[0]._worker._worker.resources.ram.settle()
         assert (pinner.pinned, pinner.threads) == (128 * MIB // replicas, {"kvkeep-pin"})
     assert pinner.pinned == 0
 

@@ -8,7 +8,7 @@ import time
 import pytest
 
 from kvkeep import SettingsError
-from kvkeep.tiers.pool.tier import PoolTier
+from kvkeep.tiers.remote.tier import PoolTier
 from tests.support.faults import ROOT, Stall, eventually
 from tests.support.servers import Valkey, free_port, is_listening
 from tests.vllm_front.engines import ask, engine, prompt

@@ -50,7 +50,7 @@ def test_events_follow_ram_through_branches_evictions_and_a_reset(config, groups
     with Rig(config, groups, change=publish, ram="48KiB") as rig:
         for seed in range(8):
             rig.ask(prompt(90) + prompt(30, seed), new=30)
-            in_ram = rig.scheduler.connector._scheduler._decider._ram._pointers
+            in_ram = rig.scheduler.connector._scheduler._manager._ram._pointers
             assert len(routers_view(rig)) == sum(map(len, in_ram.values())) > 0
         assert rig.counts["evictions/ram"]
         rig.scheduler.reset_prefix_cache(reset_connector=True)

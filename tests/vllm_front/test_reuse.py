@@ -123,6 +123,6 @@ def test_a_long_queue_is_looked_up_in_batches(config, disk):
     with Rig(config, disk=disk) as rig:
         requests = [rig.add(prompt(20, seed)) for seed in range(100)]
         rig.step()
-        assert rig.scheduler.connector._scheduler._decider.open_lookups + rig.counts["lookups"] == 64
+        assert rig.scheduler.connector._scheduler._manager.open_lookups + rig.counts["lookups"] == 64
         rig.settle()
         assert (rig.counts["lookups"], all(request.is_finished() for request in requests)) == (100, True)

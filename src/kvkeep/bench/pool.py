@@ -17,9 +17,9 @@ from kvkeep.host.memory import Bytes, allocate
 from kvkeep.host.pool_url import PoolUrl
 from kvkeep.settings import load_settings
 from kvkeep.tiers.base import Pages
-from kvkeep.tiers.pool.backend import Backend
-from kvkeep.tiers.pool.opening import open_pool
 from kvkeep.tiers.record import RecordError
+from kvkeep.tiers.remote.backend import Backend
+from kvkeep.tiers.remote.opening import open_pool
 
 LARGEST_SIZE = 256 << 20
 """A pass takes room in a pool that may be serving others."""

@@ -23,7 +23,7 @@ from kvkeep.host.pool_url import PoolUrl
 from kvkeep.host.sizes import format_size, parse_size
 from kvkeep.paged.torch_arena import free_memory
 from kvkeep.settings import load_settings
-from kvkeep.tiers.pool.opening import open_backend
+from kvkeep.tiers.remote.opening import open_backend
 
 _LEAST_BYTES = 512 << 20
 _LEAST_ACCELERATOR_BYTES = 2 << 30

@@ -11,8 +11,8 @@ from kvkeep.cli.console import MistakeError, stderr, write
 from kvkeep.cli.models import choose_device, choose_dtype, load, tokenize
 from kvkeep.cli.progress import Meter
 from kvkeep.cli.requests import Ask, Line
+from kvkeep.engine.engine import Completion, Engine
 from kvkeep.errors import UnsupportedError
-from kvkeep.integrations.transformers.engine.engine import Completion, Engine
 
 
 def answer_all(

@@ -18,7 +18,7 @@ from kvkeep.integrations.transformers.identity import context_length
 
 
 class _Streamer(TextStreamer):
-    """Notes when the first token comes, and prints the answer unless `quiet`."""
+    """Metadata when the first token comes, and prints the answer unless `quiet`."""
 
     def __init__(self, tokenizer: Any, progress: PrefillProgress, quiet: bool) -> None:
         super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)

@@ -13,11 +13,11 @@ from kvkeep.devices.base import using
 from kvkeep.errors import SettingsError, explaining_extras
 from kvkeep.host.sizes import enough, parse_size
 from kvkeep.paged import invariants, reuse
+from kvkeep.paged.allocator import Pool
 from kvkeep.paged.arena import Arena
 from kvkeep.paged.copies import Copies
 from kvkeep.paged.geometry import Geometry
 from kvkeep.paged.index import PageIndex
-from kvkeep.paged.pool import Pool
 from kvkeep.paged.prompt import Prompt
 from kvkeep.paged.sequence import Sequence
 from kvkeep.store.store import Store

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Iterable
 
 from kvkeep.core.retention import State
+from kvkeep.paged.allocator import DRAINING, HELD, Pool
 from kvkeep.paged.claims import runs_of
 from kvkeep.paged.index import GONE, Page
-from kvkeep.paged.pool import DRAINING, HELD, Pool
 from kvkeep.paged.sequence import Sequence
 
 

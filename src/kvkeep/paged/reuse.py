@@ -9,9 +9,9 @@ from typing import Literal
 import numpy as np
 
 from kvkeep.core.hits import hit_limit, longest_hit
+from kvkeep.paged.allocator import Pool
 from kvkeep.paged.copies import Copy, Run
 from kvkeep.paged.index import Page
-from kvkeep.paged.pool import Pool
 from kvkeep.paged.prompt import Prompt
 
 Want = tuple[Prompt, int, range]

@@ -9,10 +9,10 @@ import numpy.typing as npt
 
 from kvkeep.core.keys import Tokens
 from kvkeep.errors import PagesLostError
+from kvkeep.paged.allocator import Pool
 from kvkeep.paged.claims import Claim
 from kvkeep.paged.copies import Run
 from kvkeep.paged.index import Page
-from kvkeep.paged.pool import Pool
 from kvkeep.paged.prompt import Prompt, token_array
 from kvkeep.paged.reuse import Want, acquire
 from kvkeep.paged.table import Table

@@ -7,7 +7,6 @@ Every rank gets every job, and answers each with all of its results, whatever ha
     SaveJob     Filled and Released, then Ended
 """
 
-from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple, NewType
 
@@ -15,7 +14,7 @@ from kvkeep.core.hits import Present
 from kvkeep.core.keys import Key
 from kvkeep.core.placement import Placement, Span
 from kvkeep.eviction.use import Use
-from kvkeep.store.stats import Tally
+from kvkeep.store.metrics.stats import Tally
 
 JobId = NewType("JobId", int)
 
@@ -95,8 +94,8 @@ class Found:
 
     job: JobId
     present: tuple[Present, ...]
-    pages: Counter[str]
-    """How many of them each tier is the nearest to have."""
+    remote_share: float
+    """The fraction of them that only a shared tier has."""
     tally: Tally
 
 

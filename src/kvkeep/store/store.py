@@ -1,11 +1,13 @@
-"""Both halves of the store in one process."""
+"""`Store`: the manager and one worker, in one process."""
 
 import atexit
+import contextlib
 import math
 import os
+import queue
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -19,26 +21,22 @@ from kvkeep.core.placement import Span
 from kvkeep.core.stages import stage_of
 from kvkeep.devices.base import Fence, using
 from kvkeep.errors import explaining_extras
-from kvkeep.eviction import POLICIES
 from kvkeep.host.interrupts import uninterrupted
 from kvkeep.host.limits import local_processes
 from kvkeep.settings import load_settings
-from kvkeep.store.decider import Decider
-from kvkeep.store.jobs import LookupJob, Result
-from kvkeep.store.mover import Mover
-from kvkeep.store.notes import Notes
-from kvkeep.store.recorder import Recorder
-from kvkeep.store.stats import Stats
+from kvkeep.store import assembly
+from kvkeep.store.jobs import JobId, Loaded, LoadJob, Released, Result, SaveJob
+from kvkeep.store.metrics.stats import Stats
 from kvkeep.store.tickets import Load, Save, Ticket
-from kvkeep.tiers.opening import open_tiers
 
-T = TypeVar("T")
+T = TypeVar("T", Load, Save)
 
 
 class Store:
     """Keeps KV in RAM, on disk and in a pool for an engine that owns its pages. Keywords are the settings.
 
     Any thread may call it. One store serves any number of models, since keys and fences carry their layout.
+    Ctrl-C interrupts its waits, and is held back during its bookkeeping.
     """
 
     def __init__(self, **settings: Any) -> None:
@@ -47,26 +45,20 @@ class Store:
             with explaining_extras():
                 from kvkeep.devices.copiers import require_kernel
             require_kernel()
-        ram = chosen.host_ram() // local_processes()
-        self._recorder = Recorder(chosen.trace, chosen.timeout) if chosen.trace else None
-        tiers, disk = open_tiers(chosen)
-        self.room = math.inf if tiers else ram
-        """Bytes that the tiers can hold, as far as that is known without asking them."""
-        self._changed = threading.Condition()
-        self._decider = Decider(
-            ram=ram,
-            policy=POLICIES[chosen.policy],
-            lower_tiers=bool(tiers),
-            timeout=chosen.timeout,
-            chunk_tokens=chosen.chunk_tokens,
-            witness=self._recorder,
-        )
-        self._mover = Mover(ram=ram, tiers=tiers, timeout=chosen.timeout, report=self._receive)
-        self.notes = Notes(disk, chosen.timeout)
+        self._lock = threading.Lock()
+        """Guards the manager. No engine's code runs under it."""
+        self._submitting = threading.RLock()
+        """Makes the worker get jobs in the order in which they were planned."""
+        self._waiters: set[queue.SimpleQueue[None]] = set()
+        self._leases: dict[JobId, Lease] = {}
         self._given_up: set[Save] = set()
         self._pid = os.getpid()
-        self._closed = False
-        atexit.register(self.close)
+        self._closed = self._has_threads = False
+        try:
+            self._open()
+        except BaseException:
+            self._stop_threads()
+            raise
 
     @property
     def is_open(self) -> bool:
@@ -81,14 +73,17 @@ class Store:
         three quarters of `timeout` beyond the time that it gives saves of the same prefix for their bytes.
         Pass `counts=False` if the request will be looked up again, to keep it out of the counters.
         """
-        timeout = self.settings.timeout
+        timeout, start = self.settings.timeout, time.monotonic()
         self._check_open()
-        with self._changed:
-            start = time.monotonic()
-            self._wait_for_saves(keys, held, timeout / 2)
-            seconds = max(timeout * 3 / 4 - (time.monotonic() - start), timeout / 4)
-            ticket = self._submit(lambda: self._decider.lookup(keys, held, seconds, on_device, counts=counts), None)
-        self.wait(ticket)
+        self._wait_for_saves(keys, held, timeout / 2)
+        seconds = max(timeout * 3 / 4 - (time.monotonic() - start), timeout / 4)
+        with uninterrupted():
+            with self._lock:
+                ticket, job = self._manager.lookup(keys, held, seconds, on_device, counts=counts)
+            if job is not None:
+                self._worker.look_up(job)
+        if job is not None:
+            self.wait(ticket)
         return ticket.tokens
 
     def load(
@@ -107,81 +102,74 @@ class Store:
         arguments, it is not. With `layered`, a hit from RAM reaches an accelerator in stages: see `wait_for_layer`.
         """
         self._check(keys, spans, fence, lease)
-        fence = using(fence, self.settings.copier)
         layered = layered and getattr(fence.device, "overlaps", False)
-        return self._submit(lambda: self._decider.load(keys, spans, lease, timeout, layered=layered), fence)
+        return self._submit(lambda: self._manager.load(keys, spans, timeout, layered=layered), fence, lease)
 
     def save(self, keys: Keys, spans: Sequence[Span], *, fence: Fence, lease: Lease) -> Save:
         """Start keeping the device pages of `spans`, on the same terms. It never blocks, and skips what is kept."""
         self._check(keys, spans, fence, lease)
-        return self._submit(lambda: self._decider.save(keys, spans, lease), using(fence, self.settings.copier))
+        return self._submit(lambda: self._manager.save(keys, spans), fence, lease)
 
     def witness(self, keys: Keys) -> None:
         """Put a request into the trace, if it may never be looked up here because the device has all of it."""
-        if self._recorder is not None:
-            with self._changed:
-                self._decider.uses.begin(keys, is_lookup=True)
+        if self._trace is not None:
+            with self._planning():
+                self._manager.uses.begin(keys, is_lookup=True)
 
     def drop_save(self, keys: Keys) -> None:
         """Count a save that the engine gave up, because earlier ones still hold too much of its memory."""
-        with self._changed:
-            self._decider.drop_save(Lease(), keys)
+        with self._planning():
+            self._manager.drop_save(keys)
 
     def pass_over(self, tokens: int) -> None:
         """Count a request that the engine cannot cache."""
-        with self._changed:
-            self._decider.ledger.miss(None, "uncacheable", tokens)
+        with self._planning():
+            self._manager.counters.miss(None, "uncacheable", tokens)
 
     def wait(self, ticket: Ticket, seconds: float | None = None) -> bool:
         """Whether a job let go of its pages in time. With no `seconds`, only a hung device makes this False."""
-        with self._changed:
-            limit = ticket.seconds + self.settings.timeout if seconds is None else seconds
-            return self._changed.wait_for(lambda: ticket.done, limit)
+        limit = ticket.seconds + self.settings.timeout if seconds is None else seconds
+        return self._wait_until(lambda: ticket.done and ticket.id not in self._leases, limit)
 
     def wait_for_layer(self, load: Load, group: Group, segment: int) -> bool:
         """Wait for a group's segments up to this one. After False, none of the load's pages may be used."""
         stage = stage_of(group, segment, load.stages)
         if load.arrived <= stage:
-            with self._changed:
-                self._changed.wait_for(lambda: load.arrived > stage or load.done, load.seconds + self.settings.timeout)
+            self._wait_until(lambda: load.arrived > stage or load.done, load.seconds + self.settings.timeout)
         return load.complete if load.done else load.arrived > stage
 
     def cancel(self, ticket: Ticket) -> None:
         """Start no more of a job's copies. Its lease lasts until those in flight have ended."""
-        self._mover.cancel(ticket.id)
+        with uninterrupted():
+            self._worker.cancel(ticket.id)
 
     def flush(self) -> bool:
         """Wait for the saves started so far, until their deadlines. Returns whether all of them have ended."""
         if self._pid != os.getpid():
             return True
-        if self._recorder is not None:
-            self._recorder.flush()
-        with self._changed:
-            saves = self._decider.saves()
-            limit = max((save.seconds for save in saves), default=0)
-            return self._changed.wait_for(lambda: all(save.ended for save in saves), limit)
+        if self._trace is not None:
+            self._trace.flush()
+        with self._planning():
+            saves = self._manager.saves()
+        limit = max((save.seconds for save in saves), default=0)
+        return self._wait_until(lambda: all(save.ended for save in saves), limit)
 
     def wait_for_pinning(self) -> None:
         """Wait until the RAM tier is pinned as far as it has been used, as a benchmark must."""
-        self._mover.wait_for_pinning()
+        self._worker.resources.ram.settle()
 
     def stats(self) -> Stats:
-        with self._changed:
-            return self._decider.stats()
+        with self._planning():
+            return self._manager.stats()
 
     def close(self) -> None:
         """Flush, then stop the threads and free the memory. A normal exit does this too."""
-        if not self.is_open:
-            return
-        self._closed = True
-        atexit.unregister(self.close)
         try:
-            self.flush()
+            if self.is_open:
+                self._closed = True
+                self.flush()
         finally:
-            if self._recorder is not None:
-                self._recorder.close()
-            self.notes.close()
-            self._mover.close()
+            self._stop_threads()
 
     def __enter__(self) -> Self:
         return self
@@ -189,33 +177,86 @@ class Store:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _wait_for_saves(self, keys: Keys, held: int, seconds: float) -> None:
-        """A request often follows its previous turn closely. A save that is waited for in vain gets no second wait."""
-        self._given_up.intersection_update(self._decider.saves())
-        saves = [save for save in self._decider.saves_of(keys, held) if save not in self._given_up]
-        limit = allowance(seconds, sum(save.size for save in saves))
-        if not self._changed.wait_for(lambda: all(save.visible for save in saves), limit):
-            self._given_up.update(saves)
+    def _open(self) -> None:
+        ram = self.settings.host_ram() // local_processes()
+        with uninterrupted():
+            self._trace = assembly.open_trace(self.settings)
+            self._worker = assembly.open_worker(self.settings, ram=ram, report=self._receive)
+            self._has_threads = True
+            atexit.register(self.close)
+        tiers = self._worker.resources.tier_names
+        self._manager = assembly.make_manager(self.settings, ram=ram, tiers=tiers, trace=self._trace)
+        self.metadata = self._worker.resources.metadata
+        self.room = math.inf if tiers else ram
+        """Bytes that the tiers can hold, as far as that is known without asking them."""
 
-    def _submit(self, plan: Callable[[], T], fence: Fence | None) -> T:
-        with self._changed, uninterrupted():
-            # An exception from a signal handler may have left a job here. With this call's fence, it would copy
-            # another request's pages.
-            self._decider.outbox.clear()
-            ticket = plan()
-            if self._decider.outbox:
-                job = self._decider.outbox.pop()
-                if isinstance(job, LookupJob):
-                    self._mover.look_up(job)
-                else:
-                    assert fence is not None
-                    self._mover.copy(job, fence)
-            return ticket
+    def _stop_threads(self) -> None:
+        with uninterrupted():
+            self._closed = True
+            had_threads, self._has_threads = self._has_threads, False
+            if had_threads and self._pid == os.getpid():
+                atexit.unregister(self.close)
+                if self._trace is not None:
+                    self._trace.close()
+                self._worker.close()
+
+    @contextlib.contextmanager
+    def _planning(self) -> Iterator[None]:
+        with uninterrupted(), self._lock:
+            yield
+
+    def _submit(self, plan: Callable[[], tuple[T, LoadJob | SaveJob | None]], fence: Fence, lease: Lease) -> T:
+        fence = using(fence, self.settings.copier)
+        with uninterrupted():
+            with self._submitting:
+                with self._lock:
+                    ticket, job = plan()
+                if job is not None:
+                    self._leases[job.id] = lease
+                    self._worker.copy(job, fence)
+            if job is None:
+                lease.release()
+        return ticket
 
     def _receive(self, result: Result) -> None:
-        with self._changed:
-            self._changed.notify_all()
-            self._decider.receive(result)
+        """Called by the worker, on any thread."""
+        try:
+            with self._lock:
+                self._manager.receive(result)
+            if isinstance(result, Loaded | Released):
+                try:
+                    self._leases[result.job].release()
+                finally:
+                    del self._leases[result.job]
+        finally:
+            for waiter in self._waiters.copy():
+                waiter.put(None)
+
+    def _wait_until(self, is_over: Callable[[], bool], seconds: float) -> bool:
+        """Wait for results. An interrupt can leave a `Condition`'s lock held; it cannot harm a queue of one's own."""
+        deadline, waiter = time.monotonic() + seconds, queue.SimpleQueue[None]()
+        try:
+            self._waiters.add(waiter)
+            while True:
+                with self._planning():
+                    if is_over():
+                        return True
+                if (left := deadline - time.monotonic()) <= 0:
+                    return False
+                with contextlib.suppress(queue.Empty):
+                    waiter.get(timeout=left)
+        finally:
+            self._waiters.discard(waiter)
+
+    def _wait_for_saves(self, keys: Keys, held: int, seconds: float) -> None:
+        """A request often follows its previous turn closely. A save that is waited for in vain gets no second wait."""
+        with self._planning():
+            self._given_up = {save for save in self._given_up if not save.ended}
+            saves = [save for save in self._manager.saves_of(keys, held) if save not in self._given_up]
+        limit = allowance(seconds, sum(save.size for save in saves))
+        if saves and not self._wait_until(lambda: all(save.visible for save in saves), limit):
+            with self._planning():
+                self._given_up.update(saves)
 
     def _check_open(self) -> None:
         if not self.is_open:

@@ -1,4 +1,4 @@
-"""What a caller holds while a job runs. The deciding half fills these in as results arrive."""
+"""What a caller holds while a job runs. The manager fills these in as results arrive."""
 
 import time
 from dataclasses import dataclass, field
@@ -7,8 +7,6 @@ from kvkeep.core.hits import Present
 from kvkeep.core.placement import Placement
 from kvkeep.store.jobs import JobId
 
-TIERS = "ram", "disk", "pool"
-
 
 @dataclass(eq=False)
 class Ticket:
@@ -16,7 +14,7 @@ class Ticket:
     seconds: float = 0.0
     """How long the job may take."""
     done: bool = False
-    """Whether a lookup has its answer, or a copy has let go of the device pages and released their lease."""
+    """Whether a lookup has its answer, or a copy has let go of the device pages."""
     started: float = field(default_factory=time.monotonic)
 
 
@@ -26,8 +24,8 @@ class Lookup(Ticket):
     """The longest reusable length. It is a forecast and holds no lease: a load may still miss."""
     is_early: bool = False
     """Whether it found less than was awaited, though every tier answered. It is then not counted."""
-    pool_share: float = 0.0
-    """Of the pages that were found below RAM, the fraction that only the pool has."""
+    remote_share: float = 0.0
+    """Of the pages that were found below RAM, the fraction that only a tier on other hosts has."""
 
 
 @dataclass(eq=False)

@@ -39,8 +39,11 @@ class Tier(Protocol):
     """Keeps and returns records. Worker threads call it at the same time; a fault of the tier is an OSError."""
 
     name: str
+    """As in counters and reports."""
     is_shared: bool
     """Whether all ranks reach the same one, wherever they run."""
+    keeps_metadata: bool
+    """Whether it is a `MetadataTier`."""
     threads: tuple[int, int]
     """How many reads, and how many writes, suit it at once."""
 
@@ -65,3 +68,11 @@ class Tier(Protocol):
         """Keep a record, unless all that it could replace has a higher score. It is visible only when complete."""
 
     def close(self) -> None: ...
+
+
+class MetadataTier(Tier, Protocol):
+    """A tier that also keeps short texts by name. It may lose them at any time."""
+
+    def recall(self, name: str) -> str | None: ...
+
+    def remember(self, name: str, text: str) -> None: ...

@@ -20,15 +20,15 @@ _RELAPSE_SECONDS = 30.0
 class RestingError(OSError):
     """The tier knows that it is down, has said so, and will find out by itself when it is back."""
 
-    tier = "pool"
-    """No other tier watches itself."""
+    tier = ""
+    """Its name, which `Health.watch` fills in."""
 
 
 class Health:
     """The state of one direction of one tier. A full disk stops writes, but must not stop reads."""
 
-    def __init__(self, what: str, timeout: float) -> None:
-        self._what = what
+    def __init__(self, tier: str, operations: str, timeout: float) -> None:
+        self._tier, self._what = tier, f"{operations} the {tier} tier"
         self._timeout = timeout
         self._lock = threading.Lock()
         self._due: list[float] = []
@@ -52,7 +52,8 @@ class Health:
             self._due.append(due)
         try:
             yield
-        except RestingError:
+        except RestingError as error:
+            error.tier = self._tier
             raise
         except OSError as error:
             # A full tier answers at once and may have room at any moment, so a rest would gain nothing.

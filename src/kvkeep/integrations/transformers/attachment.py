@@ -26,7 +26,7 @@ from kvkeep.integrations.transformers.call import Call, Report, repeats
 from kvkeep.integrations.transformers.examiner import Examiner, generating_part
 from kvkeep.integrations.transformers.prompts import read_prompts
 from kvkeep.integrations.transformers.saver import Saver
-from kvkeep.store.stats import Stats
+from kvkeep.store.metrics.stats import Stats
 from kvkeep.store.store import Store
 
 log = logging.getLogger("kvkeep")
@@ -68,7 +68,7 @@ class Attachment:
         self._store = store
         self._salt = salt
         self._hints = hints
-        self._examiner = Examiner(store.notes)
+        self._examiner = Examiner(store.metadata)
         self._lingering: set[Saver] = set()
         self._thread = threading.local()
         self._said: set[str] = set()

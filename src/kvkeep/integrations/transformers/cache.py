@@ -10,7 +10,7 @@ from kvkeep.core.placement import Span
 from kvkeep.devices.torch import TorchDevice
 from kvkeep.host.memory import allocate
 from kvkeep.integrations.transformers.anatomy import PAGE_TOKENS, Anatomy
-from kvkeep.integrations.transformers.tape import Memory, Tape
+from kvkeep.integrations.transformers.kv_buffer import Memory, Tape
 
 
 class Mark(NamedTuple):

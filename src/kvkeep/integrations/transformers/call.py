@@ -12,13 +12,13 @@ from kvkeep.core.keys import Keys
 from kvkeep.errors import UnsupportedError
 from kvkeep.integrations.transformers.cache import KeptCache
 from kvkeep.integrations.transformers.identity import Identity
+from kvkeep.integrations.transformers.kv_buffer import Memory
 from kvkeep.integrations.transformers.prefill import Prefill, Prompt
 from kvkeep.integrations.transformers.probe import Verdict
 from kvkeep.integrations.transformers.prompts import CACHE_NAMES, Prompts
 from kvkeep.integrations.transformers.reply import SPARE_TOKENS, Reply
 from kvkeep.integrations.transformers.saver import Saver
-from kvkeep.integrations.transformers.tape import Memory
-from kvkeep.store.tickets import TIERS
+from kvkeep.tiers.registry import TIERS
 
 
 @dataclass(frozen=True)

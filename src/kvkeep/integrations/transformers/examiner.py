@@ -10,7 +10,7 @@ from kvkeep.errors import UnsupportedError
 from kvkeep.integrations.transformers import probe
 from kvkeep.integrations.transformers.identity import Identity, identify
 from kvkeep.integrations.transformers.weights import WeightDigests
-from kvkeep.store.notes import Notes
+from kvkeep.store.metadata import Metadata
 
 _MAX_VERDICTS = 256
 
@@ -27,8 +27,8 @@ def generating_part(model: object, caller: str) -> Any:
 class Examiner:
     """Probes once for each namespace, and remembers the verdict in memory and in the disk tier."""
 
-    def __init__(self, notes: Notes) -> None:
-        self._notes = notes
+    def __init__(self, metadata: Metadata) -> None:
+        self._metadata = metadata
         self._weights = WeightDigests()
         self._verdicts: dict[str, probe.Verdict] = {}
         self._lock = threading.Lock()
@@ -49,7 +49,7 @@ class Examiner:
         return identity, verdict
 
     def _recall_or_probe(self, model: Any, name: str) -> probe.Verdict:
-        if text := self._notes.recall(name):
+        if text := self._metadata.recall(name):
             return probe.Verdict.model_validate_json(text)
         try:
             verdict = probe.probe(model)
@@ -57,5 +57,5 @@ class Examiner:
             raise UnsupportedError("there was no memory to probe the model") from None
         except Exception as error:  # The model's code can raise anything. The cause may pass, so this is not stored.
             return probe.Verdict(refusal=f"a trial prefill failed with {type(error).__name__}: {error}")
-        self._notes.remember(name, verdict.model_dump_json())
+        self._metadata.remember(name, verdict.model_dump_json())
         return verdict

@@ -15,9 +15,9 @@ from huggingface_hub import try_to_load_from_cache
 from vllm.lora.worker_manager import WorkerLoRAManager
 
 from kvkeep.core.keys import digest
+from kvkeep.host.threads import ThreadPool
 from kvkeep.integrations.vllm import files
 from kvkeep.integrations.vllm.messages import AdapterUse
-from kvkeep.store.workers import Workers
 
 
 def adapter_digest(lora: Any) -> bytes | None:
@@ -45,7 +45,7 @@ class AdapterHasher:
     """The scheduler's side. Even looking at the files happens on another thread."""
 
     def __init__(self) -> None:
-        self._workers = Workers("adapters", 2)
+        self._workers = ThreadPool("adapters", 2)
 
     def start(self, lora: Any) -> Future[bytes | None]:
         future: Future[bytes | None] = Future()

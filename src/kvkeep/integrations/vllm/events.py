@@ -10,15 +10,15 @@ from vllm.v1.core.kv_cache_utils import generate_block_hash_extra_keys, maybe_co
 from kvkeep.core.keys import Key, Keys
 from kvkeep.core.layout import Layout
 from kvkeep.core.placement import Span
-from kvkeep.store.decider import Decider
+from kvkeep.store.planning.manager import Manager
 from kvkeep.store.tickets import Save
 
 
 class Publisher:
     """Events name blocks by vLLM's own hashes, so that they line up with those of its GPU cache."""
 
-    def __init__(self, decider: Decider, layout: Layout, hash_tokens: int) -> None:
-        self._ram_events = decider.watch_ram()
+    def __init__(self, manager: Manager, layout: Layout, hash_tokens: int) -> None:
+        self._ram_events = manager.watch_ram()
         self._layout = layout
         self._hash_tokens = hash_tokens
         self._expected: dict[Save, tuple[Any, dict[tuple[int, Key], int]]] = {}

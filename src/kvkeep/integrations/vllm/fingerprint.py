@@ -16,7 +16,7 @@ from huggingface_hub import try_to_load_from_cache
 from kvkeep.core.keys import digest
 from kvkeep.core.spelling import spell
 from kvkeep.integrations.vllm import files
-from kvkeep.store.notes import Notes
+from kvkeep.store.metadata import Metadata
 
 log = logging.getLogger("kvkeep")
 
@@ -32,14 +32,14 @@ _MEDIA_SETTINGS = (
 )
 
 
-def weights_digest(config: Any, notes: Notes) -> bytes | None:
+def weights_digest(config: Any, metadata: Metadata) -> bytes | None:
     """The ranks of a host each read a share. None, with a warning, if the files do not say what was loaded."""
     start = time.monotonic()
     models, drafting = [config.model_config], config.speculative_config
     if drafting is not None and (drafting.use_eagle() or drafting.uses_draft_model()):
         models.append(drafting.draft_model_config)  # Its layers have their KV in the same blocks.
     try:
-        found = digest(*(_weights_of(model, config, notes) for model in models))
+        found = digest(*(_weights_of(model, config, metadata) for model in models))
     except (OSError, ValueError) as error:
         log.warning("The weights cannot be identified: %s. This instance's hits will not outlive it.", error)
         return None
@@ -47,7 +47,7 @@ def weights_digest(config: Any, notes: Notes) -> bytes | None:
     return found
 
 
-def _weights_of(model: Any, config: Any, notes: Notes) -> bytes:
+def _weights_of(model: Any, config: Any, metadata: Metadata) -> bytes:
     loading, shares = config.load_config, config.parallel_config.local_world_size
     share = config.parallel_config.rank % shares
     if loading.load_format == "dummy":
@@ -60,10 +60,10 @@ def _weights_of(model: Any, config: Any, notes: Notes) -> bytes:
     if not paths:
         raise ValueError(f"{source} holds no weight files")
     name = f"weights {share}/{shares} {files.signature(paths)}"
-    found = notes.recall(name)
+    found = metadata.recall(name)
     if found is None:
         found = files.contents(paths, share, shares).hex()
-        notes.remember(name, found)
+        metadata.remember(name, found)
     # vLLM names an instance by the time at which it was configured, which is before it loads anything. The Hub's
     # cache fills itself after that, but never rewrites a file.
     latest = max(stat.st_ctime_ns for path in paths for stat in (path.stat(), path.lstat()))

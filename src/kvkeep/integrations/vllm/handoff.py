@@ -9,7 +9,7 @@ from typing import Any
 
 from kvkeep.core.hits import hit_limit
 from kvkeep.core.keys import Keys
-from kvkeep.integrations.vllm.tracks import Track, transfer_params
+from kvkeep.integrations.vllm.request_state import RequestState, transfer_params
 
 log = logging.getLogger("kvkeep")
 
@@ -21,17 +21,17 @@ class Handoff:
         self._role = role
         self._has_warned = False
 
-    def promise(self, request: Any, track: Track | None) -> dict[str, Any] | None:
+    def promise(self, request: Any, state: RequestState | None) -> dict[str, Any] | None:
         """The `kv_transfer_params` of a finished request's reply."""
         given = transfer_params(request)
         if self._role != "kv_producer" and not (self._role == "kv_both" and given.get("do_remote_decode")):
             return None
         tokens, key = 0, ""
-        if track is not None and (keys := track.keys) is not None and keys.hints.stores:
+        if state is not None and (keys := state.keys) is not None and keys.hints.stores:
             limit = hit_limit(keys.layout, min(request.num_prompt_tokens, len(keys)))
-            tokens = min(track.saved - track.saved % keys.layout.hit_tokens, limit)
-            if track.states is not None:
-                tokens = max((length for length in track.states if length <= tokens), default=0)
+            tokens = min(state.saved - state.saved % keys.layout.hit_tokens, limit)
+            if state.states is not None:
+                tokens = max((length for length in state.states if length <= tokens), default=0)
             key = _mark(keys, tokens)
         return {_TOKENS: tokens, _KEY: key} | ({_HINTS: given[_HINTS]} if _HINTS in given else {})
 

@@ -17,7 +17,8 @@ class Handshake(base.KVConnectorHandshakeMetadata):
     page_bytes: tuple[int, ...]
     ram: int
     """Its share if its replica were alone on the host. It commits only its part of that."""
-    has_tiers: bool
+    tiers: tuple[str, ...]
+    """Its tiers below RAM, the nearest first."""
 
 
 class AdapterUse(NamedTuple):

@@ -7,8 +7,8 @@ from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorPromMetrics, KVConnectorStats
 
-from kvkeep.store.decider import Decider
-from kvkeep.store.stats import Latency, metrics
+from kvkeep.store.metrics.stats import Latency, metrics
+from kvkeep.store.planning.manager import Manager
 from kvkeep.store.tickets import Save, Ticket
 
 _METRICS = dict(metrics())
@@ -17,8 +17,8 @@ _METRICS = dict(metrics())
 class Meter:
     """Knows which jobs are under way, and what vLLM has not been told yet."""
 
-    def __init__(self, decider: Decider) -> None:
-        self._decider = decider
+    def __init__(self, manager: Manager) -> None:
+        self._manager = manager
         self._watched: list[Ticket] = []
         self._reported: dict[str, dict[str, float]] = {"counts": {}, "jobs": {}, "seconds": {}}
         self._has_news = False
@@ -43,7 +43,7 @@ class Meter:
         if not self._has_news:
             return None
         self._has_news = False
-        stats, gauges = self._decider.stats(), {}
+        stats, gauges = self._manager.stats(), {}
         totals: dict[str, dict[str, float]] = {part: {} for part in self._reported}
         for name, (kind, _, label) in _METRICS.items():
             value = getattr(stats, name)

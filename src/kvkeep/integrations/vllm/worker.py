@@ -1,4 +1,4 @@
-"""The connector in a worker: it hands the scheduler's jobs to this rank's mover, behind fences."""
+"""The connector in a worker: it hands the scheduler's jobs to this rank's worker, behind fences."""
 
 import atexit
 import contextlib
@@ -20,11 +20,9 @@ from kvkeep.integrations.vllm.fingerprint import setup_digest, weights_digest
 from kvkeep.integrations.vllm.messages import Handshake, Orders, Results
 from kvkeep.integrations.vllm.replicas import local_replicas
 from kvkeep.settings import Settings
+from kvkeep.store import assembly
 from kvkeep.store.jobs import JobId, Loaded, Result
-from kvkeep.store.mover import Mover
-from kvkeep.store.notes import Notes
-from kvkeep.store.rank import Replica
-from kvkeep.tiers.opening import open_tiers
+from kvkeep.store.transfer.resources import Replica
 
 _IDLE_SECONDS = 0.005
 """The longest that an empty step waits for a result, and so the longest that it delays a new request."""
@@ -44,18 +42,14 @@ class WorkerSide:
         self._ram = settings.host_ram() // parallel.local_world_size
         stage, rank = divmod(parallel.rank % parallel.world_size, parallel.tensor_parallel_size)
         shard, replica = divmod(rank, cache_config.kv_tp_replicas)
-        tiers, disk = open_tiers(settings)
-        self._has_tiers = bool(tiers)
         self._results: queue.SimpleQueue[Result] = queue.SimpleQueue()
-        self._mover = Mover(
+        self._worker = assembly.open_worker(
+            settings,
             ram=self._ram,
-            tiers=tiers,
-            timeout=settings.timeout,
             report=self._results.put,
             shards=dict.fromkeys(range(len(groups)), f"stage {stage} shard {shard}"),
             replica=Replica(replica, cache_config.kv_tp_replicas),
         )
-        self._notes = Notes(disk, settings.timeout)
         self._weights: Future[bytes | None] = Future()
         threading.Thread(target=self._identify_weights, name="kvkeep-fingerprint", daemon=True).start()
         self._adapters = LoadedAdapters() if config.lora_config is not None else None
@@ -75,7 +69,7 @@ class WorkerSide:
         tensors = [[kv_caches[name] for name, _ in layers] for layers in self._layers]
         self._device = pages.make_device(self._groups, tensors, self._blocks, self._copier)
         if (pinner := self._device.pinner) is not None:
-            self._mover.pin(self._ram // local_replicas(self._config.parallel_config), pinner)
+            self._worker.resources.pin(self._ram // local_replicas(self._config.parallel_config), pinner)
         self._setup = setup_digest(self._config, self._layers, kv_caches)
 
     def handshake(self) -> Handshake:
@@ -83,7 +77,7 @@ class WorkerSide:
         assert self._device is not None
         weights = self._weights.result()
         sizes = tuple(group.page_bytes for group in self._device.layout.groups)
-        return Handshake(weights and digest(weights, self._setup), sizes, self._ram, self._has_tiers)
+        return Handshake(weights and digest(weights, self._setup), sizes, self._ram, self._worker.resources.tier_names)
 
     def begin_step(self, orders: Orders) -> None:
         """Lookups start before the forward pass, so that their answers can leave with its output."""
@@ -91,7 +85,7 @@ class WorkerSide:
         self._mistrusted -= self._finished
         self._orders = copy.copy(orders)  # Its parts are replaced as they are done.
         for job in orders.lookups:
-            self._mover.look_up(job)
+            self._worker.look_up(job)
 
     def start_loads(self) -> None:
         """The fence follows all earlier readers and writers of the blocks, zeroing included."""
@@ -102,11 +96,11 @@ class WorkerSide:
             for request, job, use in orders.loads:
                 self._loading[job.id] = request
                 if use is not None and self._adapters is not None and self._adapters.contradicts(use):
-                    self._mover.refuse(job, fence, "other_adapter")
+                    self._worker.refuse(job, fence, "other_adapter")
                 else:
-                    self._mover.copy(job, fence)
+                    self._worker.copy(job, fence)
         for job_id in orders.cancelled:
-            self._mover.cancel(job_id)
+            self._worker.cancel(job_id)
         orders.loads, orders.cancelled = [], []
 
     def start_saves(self) -> None:
@@ -119,9 +113,9 @@ class WorkerSide:
             fence = self._device.fence()
             for request, job in orders.saves:
                 if request in self._mistrusted:
-                    self._mover.refuse(job, fence, "other_adapter")
+                    self._worker.refuse(job, fence, "other_adapter")
                 else:
-                    self._mover.copy(job, fence)
+                    self._worker.copy(job, fence)
         orders.saves, orders.adapters = [], {}
 
     def transfers(self, finished_requests: set[str]) -> KVConnectorTransferResults:
@@ -143,7 +137,7 @@ class WorkerSide:
         return Results(outgoing) if outgoing else None
 
     def flush(self) -> None:
-        self._mover.flush()
+        self._worker.flush()
 
     def close(self) -> None:
         if self._closed:
@@ -151,8 +145,7 @@ class WorkerSide:
         self._closed = True
         atexit.unregister(self.close)
         self.flush()
-        self._notes.close()
-        self._mover.close()
+        self._worker.close()
         if self._adapters is not None:
             self._adapters.close()
 
@@ -169,6 +162,6 @@ class WorkerSide:
 
     def _identify_weights(self) -> None:
         try:
-            self._weights.set_result(weights_digest(self._config, self._notes))
+            self._weights.set_result(weights_digest(self._config, self._worker.resources.metadata))
         except BaseException as error:
             self._weights.set_exception(error)

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from kvkeep.errors import SettingsError
 from kvkeep.operations.checks.finding import Finding
 from kvkeep.settings import Settings
-from kvkeep.tiers.pool.backend import RefusedError
-from kvkeep.tiers.pool.opening import open_backend, patience_of
+from kvkeep.tiers.remote.backend import RefusedError
+from kvkeep.tiers.remote.opening import open_backend, patience_of
 
 
 def check(settings: Settings) -> Iterator[Finding]:

@@ -41,6 +41,7 @@ log = logging.getLogger("kvkeep")
 class DiskTier:
     name = "disk"
     is_shared = is_degraded = False
+    keeps_metadata = True
     threads = 16, 16
     """They mostly wait, so their number follows the queue that a disk needs, not the cores."""
 

@@ -1,0 +1,289 @@
+"""Serve many requests from one transformers model, on a `PagedCache`."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, Self
+
+import torch
+
+from kvkeep.core.hints import DEFAULT_PRIORITY, HintsLike
+from kvkeep.core.keys import Tokens
+from kvkeep.engine import budget
+from kvkeep.engine.planes import Workspace, page_layout
+from kvkeep.engine.runner import Runner
+from kvkeep.engine.sampling import Sampler, choose
+from kvkeep.errors import PagesLostError, RequestTooLargeError, SettingsError, UnsupportedError
+from kvkeep.host.interrupts import uninterrupted
+from kvkeep.integrations.transformers.examiner import Examiner, generating_part
+from kvkeep.integrations.transformers.identity import context_length
+from kvkeep.paged.cache import PagedCache, Saving, read_device_size
+from kvkeep.paged.geometry import Geometry
+from kvkeep.paged.layered import LayeredScheduler
+from kvkeep.paged.prompt import token_array
+from kvkeep.paged.scheduler import Request, Schedule, Work, check_count
+from kvkeep.store.metrics.stats import Stats, counter, gauge
+from kvkeep.store.store import Store
+
+
+@dataclass(eq=False)
+class Completion:
+    """One request's answer, which grows with each step until it has a `finish_reason`."""
+
+    prompt_tokens: int
+    token_ids: list[int] = field(default_factory=list)
+    """The new tokens. A stop token is the last of them."""
+    logprobs: list[float] = field(default_factory=list)
+    cached_tokens: int = 0
+    finish_reason: Literal["stop", "length", "cancelled"] | None = None
+    miss: str | None = None
+    """Why less of the prompt was reused than could have been."""
+
+
+@dataclass
+class EngineStats(Stats):
+    """The store's counters, the requests that were preempted since the start, and the engine's memory."""
+
+    suspended: int = counter("Requests that were preempted, and waited in the tiers.")
+    recomputed: int = counter("Requests that were preempted, and computed again.")
+    device_bytes: int = gauge("Device memory for pages.")
+    workspace_bytes: int = gauge("Device memory for attention's workspace.")
+
+
+class _Job(NamedTuple):
+    completion: Completion
+    sampler: Sampler
+    stops: frozenset[int]
+
+
+class Engine:
+    """Continuous batching with prefix reuse. The other keywords are the settings; docs/batching.md lists them all.
+
+    Call it from one thread, except for `cancel`. The model must stay as it is while any request is unfinished.
+    """
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        *,
+        device_size: int | str = "auto",
+        max_batch_size: int = 8,
+        max_step_tokens: int = 512,
+        max_attended_tokens: int | None = None,
+        schedule: Schedule = "max_utilization",
+        save: Saving = "eager",
+        kv_dtype: Literal["auto", "fp8"] = "auto",
+        **settings: Any,
+    ) -> None:
+        self._model = generating_part(model, "Engine")
+        if kv_dtype not in ("auto", "fp8"):
+            raise SettingsError(f"kv_dtype: {kv_dtype!r} is not one of auto, fp8. Example: fp8")
+        batch, step = check_count("max_batch_size", max_batch_size), check_count("max_step_tokens", max_step_tokens)
+        size = None if device_size == "auto" else read_device_size(device_size)
+        self._jobs: dict[Request, _Job] = {}
+        self._requests: dict[Completion, Request] = {}
+        self._cancelled: list[Completion] = []
+        self._namespace: bytes | None = None
+        """Requests that are submitted together share one look at the model."""
+        self._store = Store(**settings)
+        try:
+            self._examiner = Examiner(self._store.metadata)
+            identity, verdict = self._examiner.examine(self._model)
+            assert verdict.anatomy is not None
+            self._anatomy = anatomy = verdict.anatomy
+            if len(set(identity.devices)) > 1:
+                raise UnsupportedError("the model is spread over several devices, and Engine runs on one")
+            config, device = self._model.config.get_text_config(decoder=True), self._model.device
+            self._vocabulary = self._model.get_input_embeddings().weight.shape[0]
+            # Past these limits, KV depends on how a prompt is cut into steps.
+            self._context = min(filter(None, [context_length(config), identity.rope_limit, verdict.window_limit]))
+            layout = page_layout(anatomy, kv_dtype == "fp8")
+            size = budget.auto_size(layout, device, batch, self._context, step) if size is None else size
+            self._cache = PagedCache(
+                layout,
+                f"transformers engine 1 {kv_dtype}",
+                device_size=f"{size}B",
+                device=device,
+                save=save,
+                model=str(self._model.name_or_path or type(self._model).__name__),
+                store=self._store,
+            )
+            self._scheduler = LayeredScheduler(
+                self._cache,
+                max_batch_size=batch,
+                max_step_tokens=step,
+                max_attended_tokens=max_attended_tokens,
+                schedule=schedule,
+            )
+            geometry = Geometry.plan(layout, size)
+            tokens = budget.workspace_tokens(geometry, batch, self._context, step, max_attended_tokens)
+            workspace = Workspace(anatomy, self._cache, tokens, kv_dtype == "fp8")
+            self._sizes = {"device_bytes": geometry.size, "workspace_bytes": workspace.size}
+            # Llama 4 scales its queries by their column, not by their position.
+            can_pad = not verdict.padding_refusal and not getattr(config, "attn_temperature_tuning", False)
+            self._runner: Runner | None = Runner(self._model, anatomy, self._cache, workspace, can_pad)
+        except BaseException:
+            self._store.close()
+            raise
+
+    def generate(self, prompts: Iterable[Tokens], max_new_tokens: int = 256, **options: Any) -> list[Completion]:
+        """Answer all of these prompts, in their order. The keywords are those of `submit`.
+
+        If any prompt is refused, none is run.
+        """
+        completions: list[Completion] = []
+        try:
+            for index, tokens in enumerate(prompts):
+                try:
+                    completions.append(self.submit(tokens, max_new_tokens, **options))
+                except (SettingsError, UnsupportedError):
+                    raise
+                except ValueError as error:
+                    error.args = (f"prompt {index}: {error}",)
+                    raise
+            for completion in completions:
+                while completion.finish_reason is None:
+                    self.step()
+        finally:
+            for completion in completions:
+                self._finish(completion, "cancelled")
+        return completions
+
+    def submit(
+        self,
+        tokens: Tokens,
+        max_new_tokens: int = 256,
+        *,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float = 1.0,
+        seed: int | None = None,
+        stop_token_ids: Tokens | None = None,
+        salt: str | bytes = "",
+        priority: int = DEFAULT_PRIORITY,
+        hints: HintsLike = None,
+    ) -> Completion:
+        """Queue one request for `step` to work on. It is greedy at a temperature of 0, and stops at the model's own
+        stop tokens unless given others. Raises RequestTooLargeError if it can never fit.
+        """
+        if not self._jobs or self._namespace is None:
+            self._namespace = self._examine()
+        sampler = Sampler(temperature, top_k, top_p, seed)
+        if stop_token_ids is None:
+            own = self._model.generation_config.eos_token_id
+            stop_token_ids = [own] if isinstance(own, int) else own or []
+        stops = frozenset(token_array(stop_token_ids))
+        prompt = self._cache.prompt(tokens, salt=salt, adapter=self._namespace)
+        if (highest := max(prompt.tokens, default=0)) >= self._vocabulary:
+            raise ValueError(f"token {highest} is not in the model's vocabulary of {self._vocabulary:,}")
+        if len(prompt) >= self._context:
+            raise RequestTooLargeError(
+                f"the prompt has {len(prompt):,} tokens, and the model's context holds {self._context:,}, "
+                "the answer included",
+                len(prompt) + 1,
+            )
+        most = min(check_count("max_new_tokens", max_new_tokens), self._context - len(prompt))
+        completion = Completion(len(prompt))
+        with uninterrupted():
+            request = self._scheduler.add(prompt, most, priority=priority, hints=hints)
+            self._jobs[request], self._requests[completion] = _Job(completion, sampler, stops), request
+        return completion
+
+    def step(self) -> list[Completion]:
+        """Run one batch, and return the completions that gained a token or finished. If the model raises, the requests
+        of that batch are cancelled, and the others can go on.
+        """
+        if self._runner is None:
+            raise RuntimeError("this engine is closed")
+        changed = []
+        self._namespace = None
+        while self._cancelled:
+            completion = self._cancelled.pop()
+            changed += [completion] if self._finish(completion, "cancelled") else []
+        unfinished: dict[Request, Completion] = {}
+        try:
+            with uninterrupted():
+                step = self._scheduler.step()
+                unfinished = {work.request: self._jobs[work.request].completion for work in step}
+            with torch.inference_mode():
+                for rows in self._runner.passes(step):
+                    logits = self._runner.run(rows, self._scheduler.wait_for_layer)
+                    self._scheduler.wait_for_all()
+                    with uninterrupted():
+                        changed += self._complete(rows, logits)
+                        for work in rows:
+                            del unfinished[work.request]
+        except PagesLostError:
+            with uninterrupted():
+                self._scheduler.recover()
+                unfinished = {}
+        finally:
+            for completion in unfinished.values():
+                self._finish(completion, "cancelled")
+        return changed
+
+    def cancel(self, completion: Completion) -> None:
+        """End a request at the start of the next step. It keeps the tokens that it has. Any thread may call this."""
+        self._cancelled.append(completion)
+
+    @property
+    def pending(self) -> int:
+        """The requests that have not finished."""
+        return len(self._jobs)
+
+    def stats(self) -> EngineStats:
+        counts = {"suspended": self._scheduler.suspended, "recomputed": self._scheduler.recomputed}
+        return EngineStats(**vars(self._store.stats()), **counts, **self._sizes)  # type: ignore[arg-type]
+
+    def flush(self) -> bool:
+        """Save what is not saved yet, and wait. Returns False if a stalled tier kept a save from ending."""
+        return self._cache.flush()
+
+    def close(self) -> None:
+        """Cancel unfinished requests, flush, and free the memory and the threads."""
+        self._runner = None
+        try:
+            for completion in list(self._requests):
+                self._finish(completion, "cancelled")
+            self._cache.close()
+        finally:
+            self._store.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _examine(self) -> bytes:
+        """The model's namespace as it is now: its weights or adapters may have changed since the last request."""
+        if self._runner is None:
+            raise RuntimeError("this engine is closed")
+        identity, verdict = self._examiner.examine(self._model)
+        assert verdict.anatomy is not None
+        if verdict.anatomy.model_dump() != self._anatomy.model_dump():
+            raise UnsupportedError("the model's cache has changed its dtype, shape or device; start a new Engine")
+        return identity.namespace
+
+    def _complete(self, rows: list[Work], logits: torch.Tensor) -> list[Completion]:
+        jobs = [self._jobs[work.request] for work in rows]
+        chosen = choose(logits, [job.sampler if work.samples else None for work, job in zip(rows, jobs, strict=True)])
+        for work, (completion, _, stops), token, logprob in zip(rows, jobs, *chosen, strict=True):
+            self._scheduler.complete(work, token if work.samples else None)
+            completion.cached_tokens, completion.miss = work.request.cached_tokens, work.request.miss
+            if work.samples:
+                completion.token_ids.append(token)
+                completion.logprobs.append(logprob)
+                if token in stops or work.request.finished:
+                    self._finish(completion, "stop" if token in stops else "length")
+        return [job.completion for work, job in zip(rows, jobs, strict=True) if work.samples]
+
+    def _finish(self, completion: Completion, reason: Literal["stop", "length", "cancelled"]) -> bool:
+        """False if it had finished before."""
+        if completion not in self._requests:
+            return False
+        with uninterrupted():
+            request = self._requests.pop(completion)
+            completion.finish_reason = reason
+            del self._jobs[request]
+            self._scheduler.finish(request)
+        return True

@@ -1,0 +1,50 @@
+"""Build the store's halves from the settings: together for `Store`, or in separate processes under vLLM."""
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+
+from kvkeep.eviction import POLICIES
+from kvkeep.settings import Settings
+from kvkeep.store.jobs import Result
+from kvkeep.store.metrics.trace import TraceWriter
+from kvkeep.store.planning.manager import Manager
+from kvkeep.store.transfer.resources import Replica, Resources
+from kvkeep.store.transfer.worker import Worker
+from kvkeep.tiers.registry import open_tiers
+
+
+def open_trace(settings: Settings) -> TraceWriter | None:
+    return TraceWriter(settings.trace, settings.timeout) if settings.trace else None
+
+
+def make_manager(
+    settings: Settings, *, ram: int, tiers: Sequence[str], trace: TraceWriter | None, ranks: int = 1
+) -> Manager:
+    """The planning half, for `ranks` workers that each have `ram` bytes and these tiers below them."""
+    return Manager(
+        ram=ram,
+        policy=POLICIES[settings.policy],
+        tiers=tiers,
+        timeout=settings.timeout,
+        chunk_tokens=settings.chunk_tokens,
+        ranks=ranks,
+        witness=trace,
+    )
+
+
+def open_worker(
+    settings: Settings,
+    *,
+    ram: int,
+    report: Callable[[Result], None],
+    shards: Mapping[int, str] | None = None,
+    replica: Replica | None = None,
+) -> Worker:
+    """The transfer half for one rank, with its tiers. `Resources` explains `shards` and `replica`."""
+    tiers = open_tiers(settings)
+    with contextlib.ExitStack() as on_failure:
+        for tier in tiers:
+            on_failure.callback(tier.close)
+        resources = Resources(ram, tiers, settings.timeout, shards or {}, replica or Replica())
+        on_failure.pop_all()
+    return Worker(resources, report)

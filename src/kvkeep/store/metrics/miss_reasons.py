@@ -1,0 +1,107 @@
+"""Count what the store does, and work out why a request missed. docs/metrics.md explains the reasons."""
+
+import copy
+import time
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from kvkeep.core.hits import Present, first_hole, hit_limit
+from kvkeep.core.keys import Key, Keys
+from kvkeep.core.retention import Full
+from kvkeep.store.metrics.stats import Latency, Stats, Tally
+from kvkeep.store.tickets import Ticket
+
+_REMEMBERED_CHUNKS = 1 << 15
+"""The fates of between this many and twice as many chunks are remembered. An older one that is gone looks new."""
+
+
+@dataclass(slots=True)
+class Fate:
+    """What a later request is told that finds the chunks of one save missing."""
+
+    reason: str
+
+
+class Counters:
+    def __init__(self) -> None:
+        self.stats = Stats()
+        self._recent: dict[Key, Fate] = {}
+        self._older: dict[Key, Fate] = {}
+
+    def snapshot(self) -> Stats:
+        fields = {name: copy.copy(value) for name, value in vars(self.stats).items()}
+        for job, latency in self.stats.job_seconds.items():
+            fields["job_seconds"][job] = Latency(latency.counts.copy(), latency.sums.copy())
+        return Stats(**fields)
+
+    def add(self, tallies: Sequence[Tally]) -> None:
+        """What all the ranks have counted in one job."""
+        keys = dict.fromkeys(key for tally in tallies for key in tally)
+        for key in [key for key in keys if key[0] == "dropped_saves"][1:]:
+            del keys[key]  # It is one save, though its ranks may have had different reasons.
+        for name, label in keys:
+            counts = [tally[name, label] for tally in tallies]
+            getattr(self.stats, name)[label] += max(counts) if name in ("rested", "dropped_saves") else sum(counts)
+
+    def time(self, job: str, ticket: Ticket) -> None:
+        if job not in self.stats.job_seconds:
+            self.stats.job_seconds[job] = Latency()
+        self.stats.job_seconds[job].observe(time.monotonic() - ticket.started)
+
+    def remember(self, keys: Iterable[Key], fate: Fate) -> None:
+        """One key of each chunk is enough, since a sequence that has it has all the pages before it too."""
+        if len(self._recent) >= _REMEMBERED_CHUNKS:
+            self._older, self._recent = self._recent, {}
+        self._recent.update(dict.fromkeys(keys, fate))
+
+    def lookup(
+        self, keys: Keys, length: int, held: int, tokens: int, present: Sequence[Present], cause: str | None
+    ) -> None:
+        """`cause` is why the tiers may have more than they said."""
+        self.stats.lookups += 1
+        self.stats.hits += tokens > held
+        self.stats.lookup_tokens += length
+        keys.visit.miss, limit = None, hit_limit(keys.layout, length)
+        if tokens < limit:
+            self.miss(keys, cause or self._explain(keys, tokens, present), limit - tokens)
+
+    def load(self, keys: Keys, wanted: int, tokens: int, tallies: Sequence[Tally]) -> None:
+        if tokens < wanted:
+            self.miss(keys, first_fault(tallies) or "missing", wanted - tokens)
+        if not tokens:
+            return
+        sizes: Counter[str] = Counter()
+        for tally in tallies:
+            sizes.update({tier: size for (name, tier), size in tally.items() if name == "loaded_bytes"})
+        bytes_left = sizes.total()
+        for tier, size in sizes.items():
+            share = tokens * size // bytes_left
+            self.stats.hit_tokens[tier] += share
+            tokens, bytes_left = tokens - share, bytes_left - size
+
+    def miss(self, keys: Keys | None, reason: str, tokens: int) -> None:
+        self.stats.misses[reason] += 1
+        self.stats.missed_tokens[reason] += tokens
+        if keys is not None:
+            keys.visit.miss = reason
+
+    def _explain(self, keys: Keys, tokens: int, present: Sequence[Present]) -> str:
+        layout = keys.layout
+        reaches = [
+            first_hole(pages) * group.page_tokens
+            for group, pages in zip(layout.groups, present, strict=True)
+            if isinstance(group.retention, Full)
+        ]
+        if reaches and min(reaches) >= tokens + layout.hit_tokens:
+            return "no_resume_point"
+        later = keys.chain[tokens // layout.key_tokens :]
+        for fates in (self._recent, self._older):
+            if (fate := next(filter(None, map(fates.get, later)), None)) is not None:
+                return fate.reason
+        return "new"
+
+
+def first_fault(tallies: Iterable[Tally]) -> str | None:
+    """What follows a first fault is often only its consequence."""
+    return next((kind for tally in tallies for name, kind in tally if name == "faults"), None)

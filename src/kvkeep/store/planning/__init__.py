@@ -1,0 +1,1 @@
+"""The planning half: it looks up, leases and plans jobs, on one thread and with no I/O."""

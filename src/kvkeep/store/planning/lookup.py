@@ -1,0 +1,81 @@
+"""Answer lookups from the RAM index, and from what all ranks find in their tiers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from kvkeep.core.hits import Present, absent, hit_limit, holes, longest_hit
+from kvkeep.core.keys import Keys
+from kvkeep.store.jobs import Found, JobId, LookupJob
+from kvkeep.store.metrics.miss_reasons import first_fault
+from kvkeep.store.planning.state import Books, chunk_of
+from kvkeep.store.tickets import Lookup
+
+
+@dataclass
+class _Looking:
+    ticket: Lookup
+    keys: Keys
+    length: int
+    present: list[Present]
+    holes: list[tuple[int, range]]
+    held: int
+    awaited: int
+    is_patient: bool
+    counts: bool
+
+
+class LookupPlanner:
+    def __init__(self, books: Books) -> None:
+        self._books = books
+        self.open: dict[JobId, _Looking] = {}
+
+    def lookup(
+        self,
+        keys: Keys,
+        held: int = 0,
+        seconds: float | None = None,
+        on_device: Sequence[Present] = (),
+        awaited: int = 0,
+        is_patient: bool = False,
+        counts: bool = True,
+    ) -> tuple[Lookup, LookupJob | None]:
+        """Find the longest reusable length. The engine can already continue at `held`, so those pages count too.
+
+        Another instance has promised the length `awaited`. With `is_patient`, the caller asks again until it is there.
+        """
+        books = self._books
+        books.uses.begin(keys, is_lookup=True)
+        ticket = Lookup(next(books.ids), books.timeout if seconds is None else seconds)
+        limit = hit_limit(keys.layout, len(keys))
+        state = _Looking(ticket, keys, len(keys), absent(keys.layout, limit), [], held, awaited, is_patient, counts)
+        for present, flags in zip(state.present, on_device, strict=False):
+            present |= flags
+        for index, (group, present) in enumerate(zip(keys.layout.groups, state.present, strict=True)):
+            for run in group.needed(held - held % group.page_tokens):
+                present[run.start : run.stop] = True
+            present |= np.frombuffer(books.ram.has_pages(index, keys.pages(index, range(len(present)))), np.bool_)
+        if books.lower_tiers and longest_hit(keys.layout, state.present, limit) < limit:
+            state.holes = [(group, run) for group, present in enumerate(state.present) for run in holes(present)]
+            self.open[ticket.id] = state
+            return ticket, LookupJob(ticket.id, ticket.seconds, tuple(chunk_of(keys, *hole) for hole in state.holes))
+        self._answer(state)
+        return ticket, None
+
+    def found(self, job: JobId, results: list[Found]) -> None:
+        state = self.open.pop(job)
+        for at, (group, run) in enumerate(state.holes):
+            state.present[group][run.start : run.stop] |= np.logical_and.reduce([r.present[at] for r in results])
+        state.ticket.remote_share = results[0].remote_share
+        self._answer(state, first_fault(result.tally for result in results))
+
+    def _answer(self, state: _Looking, fault: str | None = None) -> None:
+        ticket, layout = state.ticket, state.keys.layout
+        ticket.tokens, ticket.done = longest_hit(layout, state.present, hit_limit(layout, state.length)), True
+        is_short = ticket.tokens < state.awaited
+        ticket.is_early = is_short and state.is_patient and bool(state.holes) and not fault
+        if state.counts and not ticket.is_early:
+            cause = fault or ("not_handed_over" if is_short else None)
+            self._books.counters.lookup(state.keys, state.length, state.held, ticket.tokens, state.present, cause)
+            self._books.counters.time("lookup", ticket)

@@ -1,0 +1,96 @@
+"""The manager owns the RAM index and the leases, plans jobs, and agrees on the ranks' results.
+
+It is single-threaded, does no I/O and never waits. `lookup`, `load` and `save` each return a ticket, and a job unless
+the ticket is done already. The owner hands each job to every rank's worker, in order, and their results to `receive`.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from kvkeep.eviction.policy import Policy
+from kvkeep.store.jobs import Ended, Filled, Found, JobId, Loaded, Progressed, Released, Result
+from kvkeep.store.metrics.stats import Stats
+from kvkeep.store.planning.load import LoadPlanner
+from kvkeep.store.planning.lookup import LookupPlanner
+from kvkeep.store.planning.ram_index import RamEvent, RamIndex
+from kvkeep.store.planning.save import SavePlanner
+from kvkeep.store.planning.state import Books
+from kvkeep.store.planning.uses import Uses, Witness
+
+
+class Manager:
+    """`ram` is each rank's share in bytes. `tiers` names the workers' tiers below it, the nearest first."""
+
+    def __init__(
+        self,
+        *,
+        ram: int,
+        policy: Callable[[int], Policy],
+        tiers: Sequence[str],
+        timeout: float,
+        chunk_tokens: int | None,
+        ranks: int = 1,
+        witness: Witness | None = None,
+    ) -> None:
+        self._ram, self.uses = RamIndex(ram, policy), Uses(chunk_tokens, witness)
+        books = Books(self._ram, self.uses, tuple(tiers), timeout, chunk_tokens, ranks)
+        self.counters = books.counters
+        self._lookups, self._loads, self._saves = LookupPlanner(books), LoadPlanner(books), SavePlanner(books)
+        self.lookup, self.load = self._lookups.lookup, self._loads.load
+        self.save, self.drop_save = self._saves.save, self._saves.drop_save
+        self.saves, self.saves_of = self._saves.saves, self._saves.saves_of
+        self._ranks = ranks
+        self._answers: defaultdict[tuple[JobId, type], list[Any]] = defaultdict(list)
+
+    @property
+    def open_lookups(self) -> int:
+        return len(self._lookups.open)
+
+    @property
+    def saves_are_shared(self) -> bool:
+        return self._saves.are_shared
+
+    def clear_ram(self) -> None:
+        """Forget all that RAM holds, and all that saves in flight were going to add to it."""
+        self._ram.clear()
+
+    def watch_ram(self) -> list[RamEvent]:
+        """A list to which the RAM tier's events are added from now on. The caller empties it."""
+        self._ram.events = []
+        return self._ram.events
+
+    def receive(self, result: Result) -> bool:
+        """Take one rank's result. It takes effect when every rank has sent the same kind, and this then returns True.
+
+        After that, for `Loaded` and `Released`, the job's device pages are free.
+        """
+        if isinstance(result, Progressed):
+            self._loads.progressed(result)
+            return False
+        results = self._answers[result.job, type(result)]
+        results.append(result)
+        if len(results) < self._ranks:
+            return False
+        del self._answers[result.job, type(result)]
+        if isinstance(result, Found | Loaded | Ended):
+            self.counters.add([result.tally for result in results])
+        match result:
+            case Found():
+                self._lookups.found(result.job, results)
+            case Loaded():
+                self._loads.loaded(result.job, results)
+            case Filled():
+                self._saves.filled(result.job, results)
+            case Released():
+                self._saves.released(result.job)
+            case Ended():
+                self._saves.ended(result.job, results)
+        return True
+
+    def stats(self) -> Stats:
+        stats, saves = self.counters.snapshot(), self.saves()
+        stats.jobs = len(self._lookups.open) + len(self._loads.open) + len(saves)
+        stats.leases = self._ram.leases + len(self._loads.open) + sum(not save.done for save in saves)
+        stats.ram_bytes, stats.evictions["ram"] = self._ram.used, self._ram.evictions
+        return stats

@@ -1,0 +1,1 @@
+"""The transfer half: it runs jobs on threads, once for each rank."""

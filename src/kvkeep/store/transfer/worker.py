@@ -1,0 +1,106 @@
+"""The worker runs one rank's jobs in the background, within their deadlines. It does not know what RAM holds."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+
+from kvkeep.devices.base import Fence
+from kvkeep.host.threads import Alarms
+from kvkeep.store.jobs import Ended, Found, JobId, Loaded, LoadJob, LookupJob, Result, SaveJob
+from kvkeep.store.transfer.load import LoadTask
+from kvkeep.store.transfer.lookup import LookupTask
+from kvkeep.store.transfer.resources import Resources
+from kvkeep.store.transfer.save import SaveTask
+from kvkeep.store.transfer.task import Task
+
+log = logging.getLogger("kvkeep")
+
+_MAX_UNNOTED = 64
+_NOTE_SECONDS = 1.0
+"""The tiers hear of a hit after this long, or before the next save if that is sooner. Telling them at once would
+compete for the GIL with the pass that computes the first token."""
+
+
+class Worker:
+    """`report` is called with each result, from any thread. The worker closes `resources`."""
+
+    def __init__(self, resources: Resources, report: Callable[[Result], None]) -> None:
+        self.resources = resources
+        self._report = report
+        self._alarms = Alarms()
+        self._tasks: dict[JobId, Task] = {}
+        self._ended = threading.Condition()
+        self._note_delay = _NOTE_SECONDS
+        self._unnoted: list[LoadTask] = []
+
+    def look_up(self, job: LookupJob) -> None:
+        self._start(job.id, LookupTask(self.resources, job, self._relay))
+
+    def copy(self, job: LoadJob | SaveJob, fence: Fence) -> None:
+        """Start a load or a save. The compute thread records `fence` after the pages' last reader and writer."""
+        task = self._copy_task(job, fence)
+        if isinstance(task, SaveTask):
+            self._note_uses()
+            task.snapshot()
+        self._start(job.id, task)
+
+    def refuse(self, job: LoadJob | SaveJob, fence: Fence, reason: str) -> None:
+        """Answer a job without copying anything."""
+        self._tasks[job.id] = self._copy_task(job, fence)
+        self.cancel(job.id, reason)
+
+    def cancel(self, job: JobId, reason: str = "cancelled") -> None:
+        """Start no more of a job's copies. Its results come when those in flight have ended."""
+        if (task := self._tasks.get(job)) is not None:
+            task.stop(reason)
+
+    def flush(self) -> None:
+        """Wait until the jobs started so far have ended, or their deadlines have passed."""
+        tasks = dict(self._tasks)
+        deadline = max((task.deadline for task in tasks.values()), default=0.0)
+        with self._ended:
+            self._ended.wait_for(lambda: tasks.keys().isdisjoint(list(self._tasks)), deadline - time.monotonic())
+
+    def close(self) -> None:
+        for job in list(self._tasks):
+            self.cancel(job)
+        self._note_uses()
+        self.resources.close()
+        self._alarms.close()
+
+    def _copy_task(self, job: LoadJob | SaveJob, fence: Fence) -> LoadTask | SaveTask:
+        if isinstance(job, LoadJob):
+            return LoadTask(self.resources, job, fence, self._relay)
+        return SaveTask(self.resources, job, fence, self._relay)
+
+    def _start(self, job: JobId, task: Task) -> None:
+        self._tasks[job] = task
+        self._alarms.set(job, task.deadline, partial(self.cancel, job, "timeout"))
+        task.start()
+
+    def _note_later(self, task: LoadTask) -> None:
+        self._unnoted.append(task)
+        if not self._note_delay or len(self._unnoted) >= _MAX_UNNOTED:
+            self._note_uses()
+        elif len(self._unnoted) == 1:
+            self._alarms.set("uses", time.monotonic() + self._note_delay, self._note_uses)
+
+    def _note_uses(self) -> None:
+        with self._ended:
+            tasks, self._unnoted = self._unnoted, []
+            for task in tasks:
+                task.note_use()
+
+    def _relay(self, result: Result) -> None:
+        if isinstance(result, Found | Loaded | Ended):
+            self._alarms.clear(result.job)
+            with self._ended:
+                if isinstance(task := self._tasks.pop(result.job), LoadTask) and self.resources.tiers:
+                    self._note_later(task)
+                self._ended.notify_all()
+        try:
+            self._report(result)
+        except Exception:  # An engine's lease callback can raise. The job must still come to its end.
+            log.exception("Reporting a result failed.")

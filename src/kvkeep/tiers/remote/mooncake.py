@@ -1,0 +1,314 @@
+"""Mooncake Store. Records move between registered buffers and the pool, over RDMA or TCP."""
+
+import contextlib
+import errno
+import os
+import socket
+import threading
+import time
+import weakref
+from collections.abc import Iterable, Iterator, Sequence, Sized
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from kvkeep.core.deadlines import allowance
+from kvkeep.errors import SettingsError
+from kvkeep.host.memory import Bytes, allocate
+from kvkeep.host.pool_url import PoolUrl
+from kvkeep.tiers.base import StrayTransferError
+from kvkeep.tiers.health import RestingError
+from kvkeep.tiers.record import MissingRecordError, RecordError
+from kvkeep.tiers.remote.backend import RefusedError
+from kvkeep.tiers.remote.batcher import Batcher
+
+_NO_SPACE, _TOO_SMALL, _TRANSFER_FAILED, _NO_MASTER = -200, -600, -800, -900
+_BEING_WRITTEN, _NOT_FOUND, _LEASE_OVER = -703, -704, -707
+_GONE = (_BEING_WRITTEN, _NOT_FOUND, _LEASE_OVER)
+
+_POINTER_BYTES = 4 << 20
+_POINTER_SLOT = 64
+_POINTER_SECONDS = 0.001
+_REWRITE_WAITS = (0.002, 0.004, 0.008, 0.016, 0.032, 0.064)
+"""Nobody can read a pointer while it is being set, as those of a growing tail are for each new page."""
+_NAMES_A_CALL = 2048
+_EVICTION_WAITS = (0.02, 0.05, 0.1, 0.2)
+"""A full master refuses a value, and only then makes room."""
+_LONGEST_CALL = 5.0
+_SETUP_SPACING = 100
+"""Set-ups that fail may hold the GIL for one part of the time in this many."""
+_LATE_SECONDS = 30.0
+"""The client waits until every part of a transfer has ended, but gives up after 60 s without cancelling them."""
+
+_in_limbo: list[Bytes] = []
+"""The buffers of such transfers stay mapped."""
+
+
+class Mooncake:
+    threads = 16, 16
+    """Each thread brings one record to a batch."""
+
+    def __init__(self, url: PoolUrl, patience: float) -> None:
+        self._url = url
+        self._patience = min(patience, _LONGEST_CALL)
+        self._kind = _client_class()
+        self.client: Any = None
+        self._next_setup = 0.0
+        self._is_down = True
+        self._lock = threading.Lock()
+        self._users = 0
+        self._is_closed = False
+        self._registered: dict[int, weakref.finalize[Any, Any]] = {}
+        self._spare: list[Bytes] = []
+        # The client spins while it waits for a transfer, so several calls at once would starve its own threads.
+        self._get = Batcher(partial(self._transfer, "batch_get_into"), self._allowed_for_records)
+        self._put = Batcher(partial(self._transfer, "batch_put_from"), self._allowed_for_records)
+        self._get_pointers = Batcher(self._get_batches, self._allowed_for_pointers)
+        self._put_pointers = Batcher(self._upsert, self._allowed_for_pointers)
+
+    def check(self) -> None:
+        """The client's `setup` holds the GIL, so it is called only when the master has just been seen to work."""
+        try:
+            local_host = self._greet()
+            with self._using(probing=True):
+                if self.client is None:
+                    self.client = self._set_up(local_host)
+                _checked(self.client.batch_is_exist(["kvkeep"]))
+        except OSError:
+            self._is_down = True
+            raise
+        self._is_down = False
+
+    def advice(self) -> list[str]:
+        return []
+
+    def get_pointers(self, names: Sequence[str]) -> list[bytes | None]:
+        with self._using():
+            found = self._get_pointers(list(names)) if names else {}
+            for seconds in _REWRITE_WAITS:
+                hidden = [name for name, value in found.items() if value is None]
+                if not hidden or seconds > self._patience / 8:
+                    break
+                time.sleep(seconds)
+                found = {name: value for name, value in found.items() if value} | self._get_pointers(hidden)
+        return list(map(found.get, names))
+
+    def put_pointers(self, names: Sequence[str], values: Sequence[bytes]) -> None:
+        with self._using():
+            _checked([self._put_pointers(dict(zip(names, values, strict=True)))])
+
+    def has(self, names: Sequence[str]) -> list[bool]:
+        with self._using():
+            return [code == 1 for batch in _batches(names) for code in _checked(self.client.batch_is_exist(batch))]
+
+    def touch(self, records: Sequence[str], pointers: Iterable[str]) -> None:
+        self.has(records)  # That renews their leases, by which the master orders its evictions.
+
+    def get_into(self, name: str, buffer: Bytes) -> int:
+        with self._using():
+            self.register(buffer)
+            size = self._get((name, buffer))
+        if size in _GONE:
+            raise MissingRecordError("it has been evicted")
+        if size == _TOO_SMALL:
+            raise RecordError("it is longer than its pointer says")
+        return _checked([size])[0]
+
+    def put(self, name: str, head: bytes, payload: Bytes) -> None:
+        """The record passes through a buffer of its own. Registering the RAM tier would commit all of it at once."""
+        size = len(head) + len(payload)
+        with self._using(), self._registered_buffer(size) as buffer:
+            buffer[: len(head)] = np.frombuffer(head, np.uint8)
+            buffer[len(head) : size] = payload
+            for seconds in (0, *_EVICTION_WAITS):
+                time.sleep(seconds)
+                if (code := self._put((name, buffer[:size]))) != _NO_SPACE:
+                    break
+            _checked([code])
+
+    def delete(self, names: Sequence[str]) -> None:
+        if names:
+            with self._using():
+                self.client.batch_remove(list(names), True)  # A reader that loses the race fails its checksum.
+
+    def close(self) -> None:
+        with contextlib.suppress(RestingError), self._using(probing=True):
+            self._is_closed = True
+
+    @contextlib.contextmanager
+    def _using(self, *, probing: bool = False) -> Iterator[None]:
+        """The last call to leave closes the client, which would crash under one that is still inside."""
+        with self._lock:
+            if self._is_closed or (self._is_down and not probing):
+                raise RestingError("the master is down")
+            self._users += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._users -= 1
+                if self._is_closed and not self._users:
+                    self._shut_down()
+
+    def _shut_down(self) -> None:
+        for batcher in (self._get, self._put, self._get_pointers, self._put_pointers):
+            batcher.close()
+        for registration in list(self._registered.values()):
+            registration()
+        self._spare.clear()
+        if self.client is not None:
+            self.client.close()
+
+    def _transfer(self, call: str, records: list[tuple[str, Bytes]]) -> list[int]:
+        """Given one name twice, the client fills one buffer and reports both, so a repeat starts another call."""
+        seen: set[str] = set()
+        for at, (name, _) in enumerate(records):
+            if name in seen:
+                return self._transfer(call, records[:at]) + self._transfer(call, records[at:])
+            seen.add(name)
+        names, buffers = zip(*records, strict=True)
+        addresses = [buffer.ctypes.data for buffer in buffers]
+        return self._call(call, list(names), addresses, list(map(len, buffers)), buffers)
+
+    def _call(
+        self, call: str, names: list[str], addresses: list[int], sizes: list[int], buffers: Sequence[Bytes]
+    ) -> list[int]:
+        start = time.monotonic()
+        with self._using(probing=True):
+            codes = list(getattr(self.client, call)(names, addresses, sizes))
+        if _TRANSFER_FAILED in codes and time.monotonic() - start > _LATE_SECONDS:
+            _in_limbo.extend(buffers)
+            raise StrayTransferError("Mooncake gave up on a transfer")
+        return codes
+
+    def _get_batches(self, groups: list[list[str]]) -> list[dict[str, bytes | None]]:
+        """Pointers that are not there are left out, and those that are being set are None."""
+        found: dict[str, bytes | None] = {}
+        with self._using(probing=True), self._registered_buffer(_NAMES_A_CALL * _POINTER_SLOT) as buffer:
+            for names in _batches(list({name for group in groups for name in group})):
+                start, size = buffer.ctypes.data, len(names) * _POINTER_SLOT
+                addresses = list(range(start, start + size, _POINTER_SLOT))
+                codes = self._call("batch_get_into", names, addresses, [_POINTER_SLOT] * len(names), [buffer])
+                _checked([min({*codes} - {*_GONE, _TOO_SMALL, _TRANSFER_FAILED}, default=0)])
+                slots = buffer[:size].tobytes()
+                for name, at, code in zip(names, range(0, size, _POINTER_SLOT), codes, strict=True):
+                    if code > 0 or code == _BEING_WRITTEN:
+                        found[name] = slots[at : at + code] if code > 0 else None
+        return [{name: found[name] for name in group if name in found} for group in groups]
+
+    def _upsert(self, groups: list[dict[str, bytes]]) -> list[int]:
+        pointers = {name: value for group in groups for name, value in group.items()}
+        batches = zip(_batches(list(pointers)), _batches(list(pointers.values())), strict=True)
+        with self._using(probing=True):
+            codes = {self.client.upsert_batch(*batch) for batch in batches}
+        # Other codes mean that another client is setting the same pointer.
+        return [min(codes & {_NO_SPACE, _TRANSFER_FAILED, _NO_MASTER}, default=0)] * len(groups)
+
+    def _allowed_for_records(self, records: list[tuple[str, Bytes]]) -> float:
+        return allowance(self._patience, sum(len(buffer) for _, buffer in records))
+
+    def _allowed_for_pointers(self, groups: Sequence[Sized]) -> float:
+        return self._patience + sum(map(len, groups)) * _POINTER_SECONDS
+
+    def _greet(self) -> str:
+        """This host's address towards the master. The system connects to a frozen master too, but never hangs up."""
+        master = self._url.servers[0]
+        try:
+            with socket.create_connection(master, self._patience) as link:
+                address: str = link.getsockname()[0]
+                link.shutdown(socket.SHUT_WR)
+                link.recv(1)
+        except TimeoutError:
+            raise TimeoutError(f"{master} does not answer") from None
+        except OSError as error:
+            raise ConnectionError(f"cannot reach {master} ({error.strerror})") from None
+        return address
+
+    def _set_up(self, local_host: str) -> Any:
+        options, master = self._url.options, str(self._url.servers[0])
+        problem = RefusedError(
+            f"Mooncake's client could not start. Check that {master} is a Mooncake master of the client's version, "
+            "and the URL's options"
+        )
+        if (start := time.monotonic()) < self._next_setup:
+            raise problem
+        limit = str(int(self._patience * 1000))
+        with _defaults(
+            MC_STORE_CLIENT_SETUP_RETRIES="1",
+            MC_RPC_TIMEOUT_MS=limit,
+            MC_RPC_CONNECT_TIMEOUT_MS=limit,
+        ):
+            client = self._kind()
+            code = client.setup(
+                options.get("local_host", local_host),
+                options.get("metadata", "P2PHANDSHAKE"),
+                options.get("segment_size", 0),
+                _POINTER_BYTES,
+                options.get("protocol", "tcp"),
+                options.get("devices", ""),
+                master,
+            )
+        if code:
+            self._next_setup = start + (time.monotonic() - start) * _SETUP_SPACING
+            raise problem
+        return client
+
+    def register(self, buffer: Bytes) -> None:
+        """Register all the memory that a buffer is part of, for as long as that lives."""
+        memory: Any = buffer if buffer.base is None else buffer.base
+        address = memory.ctypes.data
+        with self._lock:
+            if address not in self._registered:
+                _checked([self.client.register_buffer(address, memory.nbytes)])
+                self._registered[address] = weakref.finalize(memory, self._unregister, address)
+                self._registered[address].atexit = False
+
+    def _unregister(self, address: int) -> None:
+        del self._registered[address]
+        self.client.unregister_buffer(address)
+
+    @contextlib.contextmanager
+    def _registered_buffer(self, size: int) -> Iterator[Bytes]:
+        with self._lock:
+            buffer = self._spare.pop() if self._spare else None
+        if buffer is None or len(buffer) < size:
+            buffer = allocate(size)
+            self.register(buffer)
+        yield buffer
+        self._spare.append(buffer)  # After a failure, a transfer may still be using it.
+
+
+def _client_class() -> Any:
+    try:
+        with _defaults(GLOG_minloglevel="2", MC_LOG_LEVEL="ERROR"):  # It reads these as it is imported.
+            from mooncake.store import MooncakeDistributedStore
+    except ModuleNotFoundError:
+        raise
+    except ImportError as error:
+        raise SettingsError(f"pool: Mooncake cannot be loaded ({error}). On Debian: apt install libibverbs1") from None
+    return MooncakeDistributedStore
+
+
+@contextlib.contextmanager
+def _defaults(**variables: str) -> Iterator[None]:
+    """The client is configured through the environment. Left alone, it retries a dead master for minutes."""
+    added = variables.keys() - os.environ.keys()
+    os.environ.update({name: variables[name] for name in added})
+    try:
+        yield
+    finally:
+        for name in added:
+            os.environ.pop(name, None)
+
+
+def _batches(items: Sequence[Any]) -> Iterator[list[Any]]:
+    return (list(items[at : at + _NAMES_A_CALL]) for at in range(0, len(items), _NAMES_A_CALL))
+
+
+def _checked(codes: list[int]) -> list[int]:
+    if _NO_SPACE in codes:
+        raise OSError(errno.ENOMEM, "the pool is full, or no client lends it memory (see segment_size)")
+    if (worst := min(codes)) < 0:
+        raise OSError(f"Mooncake's error {worst}")
+    return codes

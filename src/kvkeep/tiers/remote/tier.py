@@ -1,0 +1,131 @@
+"""The pool tier. The servers evict what they like, so every pointer is checked against its record.
+
+A record is written first and its pointers after it, so a writer that is killed leaves nothing that a lookup can see.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Iterator, Sequence
+
+from kvkeep.core.index import Piece, cover
+from kvkeep.core.keys import Key, digest
+from kvkeep.eviction.use import Use
+from kvkeep.host.memory import Bytes
+from kvkeep.tiers.base import Pages, Ref, Written
+from kvkeep.tiers.record import FORMAT, Header, MissingRecordError, RecordError, decode, encode
+from kvkeep.tiers.remote.backend import Backend
+from kvkeep.tiers.remote.monitor import Monitor
+from kvkeep.tiers.remote.pointers import NAME_BYTES, Pointer, pack, unpack
+
+_SURVEYS = 4
+
+
+class DamagedValueError(RecordError, OSError):
+    """It is a fault of the tier as well, so that a pool which keeps serving damage is rested."""
+
+
+class PoolTier:
+    name = "pool"
+    is_shared = True
+    keeps_metadata = False
+
+    def __init__(self, backend: Backend, monitor: Monitor, prefix: str) -> None:
+        self.backend = backend
+        self.threads = backend.threads
+        self._monitor = monitor
+        self._prefix = f"{prefix}:{FORMAT}:"
+
+    @property
+    def is_degraded(self) -> bool:
+        return self._monitor.problem is not None
+
+    def locate(self, runs: Sequence[Pages]) -> list[list[Piece[Ref]]]:
+        values, kept = self._survey([name for run in runs for name in self._pointer_names(*run)])
+        rest = iter(values)
+        pointers = [list(itertools.islice(rest, len(keys))) for _, keys in runs]
+        return [_cover(keys, run, kept) for (_, keys), run in zip(runs, pointers, strict=True)]
+
+    def read(self, ref: Ref, buffer: Bytes) -> tuple[Header, Bytes]:
+        name = self._record_name(ref.name)
+        try:
+            header, chunk = decode(buffer[: self.backend.get_into(name, buffer)])
+            if header.name != ref.name:
+                raise RecordError("it holds another record")
+        except MissingRecordError:
+            raise
+        except RecordError as error:  # A newer format has other names, so here it is damage too.
+            with contextlib.suppress(OSError):
+                self.backend.delete([name])
+            raise DamagedValueError(f"dropped the damaged record {name}: {error}") from None
+        return header, chunk
+
+    def refresh(self, chunks: Sequence[Header], use: Use | None = None) -> list[float | None]:
+        """The servers rank records by their last use alone."""
+        runs = [Pages(chunk.part, chunk.keys) for chunk in chunks]
+        covers = self.locate(runs)
+        used = [(run, piece) for run, pieces in zip(runs, covers, strict=True) for piece in pieces if piece.record]
+        used.reverse()  # What is touched last is evicted last.
+        self.backend.touch(
+            [self._record_name(piece.record.name) for _, piece in used if piece.record],
+            (
+                name
+                for (part, keys), piece in used
+                for name in self._pointer_names(part, keys[piece.run.start : piece.run.stop])
+            ),
+        )
+        return [None if all(piece.record for piece in pieces) else 0.0 for pieces in covers]
+
+    def write(self, header: Header, payload: Bytes, score: float) -> Written:
+        head, names = encode(header, payload), self._pointer_names(header.part, header.keys)
+        self.backend.put(self._record_name(header.name), head, payload)
+        earlier = self.backend.get_pointers(names) if len(names) > 1 else []
+        whole = Pointer(header.name, len(head) + len(payload), len(names), 0)
+        self.backend.put_pointers(names, [pack(whole._replace(slot=at), key) for at, key in enumerate(header.keys)])
+        self.backend.delete([self._record_name(name) for name in _within(header, earlier)])
+        return Written(True, 0)
+
+    def remove(self, run: Pages) -> None:
+        (pieces,) = self.locate([run])
+        records = [self._record_name(ref.name) for _, ref, _ in pieces if ref]
+        self.backend.delete([*records, *self._pointer_names(*run)])
+
+    def close(self) -> None:
+        self._monitor.close()
+        self.backend.close()
+
+    def _survey(self, names: Sequence[str]) -> tuple[list[bytes | None], set[bytes]]:
+        """The pointers, and those of their records that are there. That takes two round trips if all of them are.
+
+        A longer record may replace a tail between the two. Unlike an eviction, that changes the tail's pointers.
+        """
+        for _ in range(_SURVEYS):
+            values = self.backend.get_pointers(names)
+            places = {value[:NAME_BYTES]: at for at, value in enumerate(values) if value}
+            kept = set(itertools.compress(places, self.backend.has([self._record_name(name) for name in places])))
+            dangling = {names[at]: values[at] for name, at in places.items() if name not in kept}
+            if not dangling or self.backend.get_pointers(list(dangling)) == list(dangling.values()):
+                break
+        return values, kept
+
+    def _record_name(self, name: bytes) -> str:
+        return f"{self._prefix}r:{name.hex()}"
+
+    def _pointer_names(self, part: str, keys: Sequence[Key]) -> list[str]:
+        start = f"{self._prefix}p:{digest(part)[:4].hex()}"
+        return [start + key[:16].hex() for key in keys]
+
+
+def _cover(keys: Sequence[Key], values: Sequence[bytes | None], kept: set[bytes]) -> list[Piece[Ref]]:
+    def find(page: int) -> tuple[Ref, int] | None:
+        pointer = unpack(values[page], keys[page])
+        return (Ref(pointer.name, pointer.size), pointer.slot) if pointer and pointer.name in kept else None
+
+    return cover(range(len(keys)), find) if kept else [Piece(range(len(keys)), None, 0)]
+
+
+def _within(header: Header, pointers: Sequence[bytes | None]) -> Iterator[bytes]:
+    """The shorter records whose pages all lie in this one. A growing reply leaves one behind for every page."""
+    for slot, (key, value) in enumerate(zip(header.keys, pointers, strict=False)):
+        other = unpack(value, key)
+        if other and other.name != header.name and other.slot == other.pages - 1 <= slot:
+            yield other.name

@@ -1,0 +1,200 @@
+"""One Valkey or Redis server: its connections, and whether it is down."""
+
+import contextlib
+import errno
+import ssl
+import threading
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from socket import SHUT_RDWR
+from typing import Any
+
+import redis
+from redis.exceptions import (
+    AuthenticationError,
+    InvalidResponse,
+    NoPermissionError,
+    OutOfMemoryError,
+    RedisError,
+    ResponseError,
+)
+
+from kvkeep.errors import SettingsError
+from kvkeep.host.pool_url import Address, PoolUrl
+from kvkeep.tiers.health import RestingError
+from kvkeep.tiers.remote.backend import RefusedError
+
+Command = Sequence[str | bytes | int]
+
+_LONGEST_CONNECT = 5.0
+"""The system's own retries grow to minutes, which would hide a server that has come back."""
+
+
+class Node:
+    """After a failure, all but `ping` fail at once until a ping succeeds."""
+
+    def __init__(self, address: Address, url: PoolUrl, patience: float) -> None:
+        self.address = address
+        self.patience = patience
+        self._url = url
+        self._lock = threading.Lock()
+        self._idle: list[Any] = []
+        self._busy: set[Any] = set()
+        self._is_down = True
+        self._is_closed = False
+
+    def ping(self) -> None:
+        with self.connection(probing=True) as connection:
+            connection.send_command("PING")
+            connection.read_response()
+        self._is_down = False
+
+    def ask(self, *commands: Command) -> list[Any]:
+        with self.connection() as connection:
+            send(connection, commands)
+            return replies(connection, len(commands))
+
+    @contextlib.contextmanager
+    def connection(self, *, probing: bool = False) -> Iterator[Any]:
+        """A connection with no replies pending. If the block fails, it is closed, since some may be pending then."""
+        if self._is_closed or (self._is_down and not probing):
+            raise RestingError(f"{self.address} is down")
+        connection, is_clean = self._take(), False
+        try:
+            connection.connect()
+            yield connection
+            is_clean = True
+        except ResponseError as error:
+            if probing and "db index" in str(error).lower():
+                raise RefusedError(f"{self.address} has no database {self._url.database}") from None
+            if probing and "cluster mode" in str(error).lower():
+                raise RefusedError(f"{self.address} is a cluster, which has only database 0") from None
+            raise (self._fault(error) if probing else refusal(error)) from None
+        except (RedisError, OSError) as error:
+            raise self._fault(error) from None
+        finally:
+            with self._lock:
+                self._busy.discard(connection)
+                if is_clean and not self._is_closed:
+                    self._idle.append(connection)
+                else:
+                    connection.disconnect()
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._hang_up()
+
+    def _hang_up(self) -> None:
+        with self._lock:
+            while self._idle:
+                self._idle.pop().disconnect()
+            for connection in self._busy:  # Their threads wake up, and close them.
+                with contextlib.suppress(OSError, AttributeError):
+                    connection._get_socket().shutdown(SHUT_RDWR)
+
+    def _take(self) -> Any:
+        with self._lock:
+            connection = self._idle.pop() if self._idle else None
+        if connection is not None:
+            try:
+                is_stale = connection.can_read()
+            except RedisError:
+                is_stale = True
+            if is_stale:  # The server has closed it, as one does that restarts.
+                connection.disconnect()
+        else:
+            connection = _connection(self.address, self._url, self.patience)
+        with self._lock:
+            self._busy.add(connection)
+        return connection
+
+    def _fault(self, error: Exception) -> OSError:
+        """A server's own words are left out where they could quote the command that had the password."""
+        self._is_down = True
+        self._hang_up()  # After a failover behind one address, each of them would stay silent until its timeout.
+        cause = error.__cause__ or error.__context__
+        if isinstance(error, AuthenticationError):
+            given = self._url.password or "password_file" in self._url.options
+            problem = "refuses the user or the password" if given else "wants a password"
+            return RefusedError(f"{self.address} {problem}. Example: valkey://:PASSWORD@host:6379")
+        if isinstance(cause, ssl.SSLCertVerificationError):
+            hint = "Name its authority's file, as in valkeys://host?ssl_ca_certs=ca.pem"
+            return RefusedError(f"the certificate of {self.address} is not trusted: {cause.verify_message}. {hint}")
+        if self._url.uses_tls and isinstance(cause, ssl.SSLError | ConnectionResetError | BrokenPipeError):
+            is_alert = "ALERT" in str(getattr(cause, "reason", ""))  # The server's reset can overtake its alert.
+            text = f"{self.address} ends the TLS session; if it wants a certificate, give ssl_certfile and ssl_keyfile"
+            return RefusedError(text) if is_alert else ConnectionError(text)
+        if isinstance(error, NoPermissionError):
+            return RefusedError(f"{self.address} does not let this user PING or SELECT")
+        if isinstance(error, InvalidResponse) or "unknown command" in str(error):
+            return RefusedError(f"{self.address} is not a Valkey or Redis server, or wants TLS (valkeys://)")
+        if isinstance(error, ResponseError):
+            return OSError(f"{self.address} refuses a new connection ({type(error).__name__})")
+        if isinstance(error, redis.TimeoutError | TimeoutError | BlockingIOError):
+            hint = ", or speaks no TLS" if self._url.uses_tls else ""
+            return TimeoutError(f"{self.address} does not answer{hint}")
+        reason = cause.strerror if isinstance(cause, OSError) and cause.strerror else str(error).rstrip(".")
+        is_cut = isinstance(cause, ConnectionResetError) or "closed by server" in reason
+        hint = "; if it wants TLS, use valkeys://" if is_cut and not self._url.uses_tls else ""
+        return ConnectionError(f"cannot reach {self.address} ({reason}{hint})")
+
+
+def send(connection: Any, commands: Sequence[Command]) -> None:
+    connection.send_packed_command(connection.pack_commands(commands))
+
+
+def replies(connection: Any, count: int) -> list[Any]:
+    """A command that the server refused has its error in place of a reply."""
+    found = []
+    for _ in range(count):
+        try:
+            found.append(connection.read_response())
+        except ResponseError as error:
+            found.append(error.with_traceback(None))
+    return found
+
+
+def refusal(error: ResponseError) -> OSError:
+    if isinstance(error, OutOfMemoryError):
+        return OSError(errno.ENOMEM, "the pool is full and evicts nothing; set its maxmemory-policy to allkeys-lru")
+    return OSError(f"the server answered: {error}")
+
+
+def check_files(url: PoolUrl) -> None:
+    files = _files(url)
+    for option, path in files.items():
+        try:
+            path.open("rb").close()
+        except OSError as error:
+            raise SettingsError(f"pool: its {option} cannot be read ({error.strerror})") from None
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    try:
+        if "ssl_ca_certs" in files:
+            context.load_verify_locations(files["ssl_ca_certs"])
+        if "ssl_certfile" in files:
+            context.load_cert_chain(files["ssl_certfile"], files.get("ssl_keyfile"), password="")
+    except ssl.SSLError:
+        raise SettingsError("pool: its ssl files must be PEM certificates, and their key with no passphrase") from None
+
+
+def _files(url: PoolUrl) -> dict[str, Path]:
+    return {name: Path(path).expanduser() for name, path in url.options.items() if name.endswith(("file", "certs"))}
+
+
+def _connection(address: Address, url: PoolUrl, patience: float) -> Any:
+    """The files are read for each connection, so that passwords and certificates can be rotated."""
+    files = _files(url)
+    password = files.pop("password_file").read_bytes().rstrip(b"\r\n") if "password_file" in files else url.password
+    kind: Any = redis.SSLConnection if url.uses_tls else redis.Connection
+    return kind(
+        host=address.host,
+        port=address.port,
+        db=url.database,
+        username=url.user or None,
+        password=password or None,
+        socket_timeout=patience,
+        socket_connect_timeout=min(patience, _LONGEST_CONNECT),
+        protocol=2,  # With no pushed messages, a reply can be read straight from the socket.
+        driver_info=None,
+        **{name: str(path) for name, path in files.items()},
+    )
