@@ -73,7 +73,7 @@ def test_a_sequence_resumes_while_its_eviction_is_still_on_the_way(monkeypatch):
         prefill(cache, [7] * len(tokens)).close()
         # The save can go on only once the resume waits for it.
         clock = SimpleNamespace(monotonic=time.monotonic, sleep=lambda seconds: stall.__exit__() or time.sleep(seconds))
-        monkeypatch.setattr("kvkeep.paged.copies.time", clock)
+        monkeypatch.setattr("kvkeep.paged.offloader.time", clock)
         sequence.resume()
         assert np.array_equal(read(cache, sequence), content(tokens))
 

@@ -12,7 +12,7 @@ TOKENS = sequence(41)
 
 
 def evict_all(engine):
-    for seed in range(100, 100 + engine.cache._pool.geometry.slabs):
+    for seed in range(100, 100 + engine.cache.allocator.geometry.slabs):
         engine.serve(sequence(24, seed), priority=100)
 
 
@@ -114,9 +114,9 @@ def test_a_probe_loads_nothing_and_a_prefetch_loads_ahead():
     with CheckingEngine(FULL, 12, ram="1MiB") as engine:
         engine.serve(TOKENS)
         evict_all(engine)
-        stats, order = engine.cache.store.stats, [list(queue) for queue in engine.cache._pool.queues.values()]
+        stats, order = engine.cache.store.stats, [list(queue) for queue in engine.cache.allocator.queues.values()]
         assert engine.cache.probe(TOKENS) == 40
-        assert (stats().loaded_bytes, [list(queue) for queue in engine.cache._pool.queues.values()]) == ({}, order)
+        assert (stats().loaded_bytes, [list(queue) for queue in engine.cache.allocator.queues.values()]) == ({}, order)
         engine.cache.prefetch(TOKENS, priority=100)
         engine.cache.check()
         eventually(lambda: stats().loaded_bytes)

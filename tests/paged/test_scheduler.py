@@ -81,7 +81,7 @@ def test_a_large_request_is_not_starved_by_a_stream_of_small_ones():
 @pytest.mark.parametrize("layout", [FULL, WINDOWED, COMPRESSED, HYBRID])
 def test_a_request_that_can_never_fit_is_refused_with_a_size_in_which_it_does(layout):
     with CheckingEngine(layout, 4) as engine:
-        scheduler, slab = Scheduler(engine.cache), engine.cache._pool.geometry.slab_bytes
+        scheduler, slab = Scheduler(engine.cache), engine.cache.allocator.geometry.slab_bytes
         with pytest.raises(RequestTooLargeError, match=r"70 tokens needs .* raise device_size to \d+KiB") as refusal:
             scheduler.add(sequence(60), 10)
         assert not len(scheduler)
@@ -107,7 +107,7 @@ def test_requests_can_be_cancelled_while_waiting_running_suspended_or_in_flight(
                 scheduler.complete(work, next_token(work.request.tokens))
         engine.drain(scheduler)
         assert [len(request.output) for request in requests] == [12, 1, 1, 0, 12]
-        assert engine.cache._pool.used == [0]
+        assert engine.cache.allocator.used == [0]
 
 
 def test_misuse_is_named():

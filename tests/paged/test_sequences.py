@@ -76,7 +76,7 @@ def test_a_duplicate_commit_adopts_the_existing_page():
         assert not (first.table() == second.table()).any()
         second.commit(TOKENS[:9])
         assert (first.table() == second.table()).tolist() == [True, True, False]
-        assert engine.cache._pool.present == [4]
+        assert engine.cache.allocator.present == [4]
 
 
 def test_nothing_is_shared_after_committing_stops():
@@ -146,7 +146,7 @@ def test_only_marked_snapshots_and_the_latest_one_stay():
 def test_the_split_between_groups_follows_demand():
     """Small pages fill the memory first, scattered; then states need nearly all of it."""
     with CheckingEngine(HYBRID, 40) as engine:
-        used, slab_pages = engine.cache._pool.used, engine.cache._pool.geometry.slab_pages
+        used, slab_pages = engine.cache.allocator.used, engine.cache.allocator.geometry.slab_pages
         with engine.cache.open() as long:
             tokens = sequence(2000)
             while not fills_up(long):
@@ -162,7 +162,7 @@ def test_the_split_between_groups_follows_demand():
 
 def test_pages_in_use_move_when_another_group_needs_their_slab():
     with CheckingEngine(HYBRID, 16) as engine:
-        sequences = [engine.cache.open() for _ in range(16 * engine.cache._pool.geometry.slab_pages[2])]
+        sequences = [engine.cache.open() for _ in range(16 * engine.cache.allocator.geometry.slab_pages[2])]
         for ours in sequences[1::2] + sequences[::2][:-2]:
             ours.close()
         kept = sequences[::2][-2:]

@@ -61,10 +61,10 @@ class PagedMachine(RuleBasedStateMachine):
     def may_fail(self):
         def facts():
             sequences = [
-                (s.status, s.committed, s.history, s.capacity, [table.pages[:] for table in s._tables])
+                (s.status, s.committed, s.history, s.capacity, [table.pages[:] for table in s.tables])
                 for s in self.cache._sequences
             ]
-            return sequences, [list(queue) for queue in self.cache._pool.queues.values() if queue]
+            return sequences, [list(queue) for queue in self.cache.allocator.queues.values() if queue]
 
         before = facts()
         try:
@@ -129,7 +129,7 @@ class PagedMachine(RuleBasedStateMachine):
         live = self.pick("active", which)
         if live.committing:
             live.sequence.commit(live.tokens[live.sequence.committed : live.sequence.history])
-        known = max(live.sequence.history, len(live.sequence._prompt) * live.committing)
+        known = max(live.sequence.history, len(live.sequence.prompt) * live.committing)
         with self.may_fail():
             self.live.append(Live(live.sequence.fork(), live.tokens[:known] + sequence(100, branch), live.committing))
 
@@ -176,7 +176,7 @@ class PagedMachine(RuleBasedStateMachine):
                 for live in self.live:
                     live.sequence.close()
                 assert self.cache.flush()
-                assert not any(self.cache._pool.used)
+                assert not any(self.cache.allocator.used)
                 assert self.cache.store.stats().faults["error"] == 0
         finally:
             shutil.rmtree(self.folder)

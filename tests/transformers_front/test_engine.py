@@ -7,8 +7,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from kvkeep import Engine, RequestTooLargeError, SettingsError, UnsupportedError
-from kvkeep.paged.index import PageIndex
-from kvkeep.paged.table import Table
+from kvkeep.paged.page_index import PageIndex
+from kvkeep.paged.page_table import PageTable
 from kvkeep.paged.torch_arena import TorchArena
 from tests.support.models import FAMILIES, KINDS, REAL_MODEL, WINDOW, counting, tiny
 from tests.support.paged import RefusingPinner
@@ -34,7 +34,7 @@ def open_engine(model, **options):
 def under_pressure(model, prompts, expected, size, memory, monkeypatch, tolerance=2e-4, **options):
     with open_engine(model, device_size=f"{size}B", ram=0 if memory == "no_ram" else "256MiB", **options) as engine:
         if memory == "pinning_fails":
-            engine._cache._pool.arena.pinner = RefusingPinner()
+            engine._cache.allocator.arena.pinner = RefusingPinner()
         check_each_step(engine, monkeypatch)
         new = len(expected[0][0])
         with counting(model) as passes:
@@ -187,11 +187,11 @@ def test_an_interrupt_in_mid_pass_leaves_no_half_written_page():
     with open_engine(model) as engine:
         with model.model.layers[1].register_forward_hook(interrupt), pytest.raises(KeyboardInterrupt):
             engine.generate([ids(40), ids(9, 1)], 2)
-        assert (engine.pending, engine._cache._pool.used) == (0, [0])
+        assert (engine.pending, engine._cache.allocator.used) == (0, [0])
         assert_answers(engine.generate([ids(40)], 2), [alone(model, ids(40), 2)])
 
 
-@pytest.mark.parametrize(("owner", "name"), [(Table, "put"), (PageIndex, "publish"), (Table, "narrow")])
+@pytest.mark.parametrize(("owner", "name"), [(PageTable, "put"), (PageIndex, "publish"), (PageTable, "narrow")])
 @pytest.mark.usefixtures("ctrl_c")
 def test_ctrl_c_never_leaves_the_bookkeeping_half_done(owner, name, monkeypatch):
     original = getattr(owner, name)
@@ -206,7 +206,7 @@ def test_ctrl_c_never_leaves_the_bookkeeping_half_done(owner, name, monkeypatch)
         with pytest.raises(KeyboardInterrupt):
             engine.generate([ids(20), ids(20, 1)], 1)
         engine._cache.check()
-        assert (engine.pending, engine._cache._pool.used) == (0, [0])
+        assert (engine.pending, engine._cache.allocator.used) == (0, [0])
 
 
 @pytest.mark.parametrize(

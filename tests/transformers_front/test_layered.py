@@ -65,10 +65,10 @@ def test_engine_beside_requests_that_are_under_way(monkeypatch, family, fails):
     with kvkeep.Engine(model, device_size="1MiB", ram="64MiB", disk="off", timeout=60) as engine:
         engine.generate([prompts[1]], 1)
         engine.flush()
-        pool = engine._cache._pool
-        for page in [page for queue in pool.queues.values() for page in queue]:
-            pool.discard(page)
-        pool.arena.pages[0][:] = 0xFF  # NaN
+        allocator = engine._cache.allocator
+        for page in [page for queue in allocator.queues.values() for page in queue]:
+            allocator.discard(page)
+        allocator.arena.pages[0][:] = 0xFF  # NaN
         answers = [engine.submit(prompts[0], 6)]
         engine.step()
         watch(model, stage := LastStage(monkeypatch, TorchDevice, fails))

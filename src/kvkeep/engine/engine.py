@@ -16,11 +16,10 @@ from kvkeep.errors import PagesLostError, RequestTooLargeError, SettingsError, U
 from kvkeep.host.interrupts import uninterrupted
 from kvkeep.integrations.transformers.examiner import Examiner, generating_part
 from kvkeep.integrations.transformers.identity import context_length
-from kvkeep.paged.cache import PagedCache, Saving, read_device_size
+from kvkeep.paged.cache import PagedCache, Saving, check_count, read_device_size
 from kvkeep.paged.geometry import Geometry
-from kvkeep.paged.layered import LayeredScheduler
 from kvkeep.paged.prompt import token_array
-from kvkeep.paged.scheduler import Request, Schedule, Work, check_count
+from kvkeep.paged.scheduler import LayeredScheduler, Request, Schedule, Work
 from kvkeep.store.metrics.stats import Stats, counter, gauge
 from kvkeep.store.store import Store
 

@@ -8,7 +8,7 @@ import torch
 from transformers import LogitsProcessorList, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from kvkeep.errors import SettingsError
-from kvkeep.paged.scheduler import check_count
+from kvkeep.paged.cache import check_count
 
 _COLDEST = 1e-5
 """Dividing by a lower temperature could overflow, and the result would be greedy anyway."""

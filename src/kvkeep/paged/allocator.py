@@ -1,4 +1,4 @@
-"""Hand out pages, take them back, and make room by evicting those that no active sequence uses."""
+"""The allocator of device pages. It makes room by evicting pages that no active sequence uses."""
 
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -7,12 +7,10 @@ from operator import add
 
 from kvkeep.core.hints import MAX_PRIORITY
 from kvkeep.errors import OutOfPagesError
-from kvkeep.paged.arena import Arena
-from kvkeep.paged.claims import Rules
-from kvkeep.paged.copies import Copies
-from kvkeep.paged.geometry import Geometry
-from kvkeep.paged.index import GONE, Page, PageIndex
-from kvkeep.paged.slots import Slots
+from kvkeep.paged.claims import RetentionRules
+from kvkeep.paged.geometry import Arena, Geometry
+from kvkeep.paged.offloader import Offloader
+from kvkeep.paged.page_index import GONE, Page, PageIndex
 
 HELD = MAX_PRIORITY + 1
 """The queue of pages that suspended sequences want back. They go after all that is merely cached."""
@@ -20,27 +18,89 @@ DRAINING = MAX_PRIORITY + 2
 """The queue of pages that nobody wants, but that a copy may still touch."""
 
 
-class Pool:
-    """Idle pages wait in one queue for each priority, the least recently used first, whatever their group.
+class FreeList:
+    """The free slabs, and the free page numbers in the slabs that a group has partly filled."""
 
-    Whether pages can be had is plain arithmetic on the pages in use. That holds because the pool moves pages out of a
-    slab when another group needs it; `on_move` is given the group if that renumbers a page in use.
+    def __init__(self, geometry: Geometry) -> None:
+        self._slab_pages = geometry.slab_pages
+        self.free_slabs: list[int] = []
+        self.untouched = range(geometry.slabs)
+        """The slabs that have never been used. They go last, since fresh memory is slow."""
+        self.gaps: list[dict[int, list[int]]] = [{} for _ in geometry.slab_pages]
+        """By group: its slabs that are partly used, and their free pages."""
+
+    def slabs_lacking(self, wanted: list[int]) -> int:
+        """How many more slabs must be free before each group can take this many pages."""
+        needed = 0
+        for group, count in enumerate(wanted):
+            for gap in self.gaps[group].values():
+                if count <= 0:
+                    break
+                count -= len(gap)
+            needed += -(-max(count, 0) // self._slab_pages[group])
+        return needed - len(self.free_slabs) - len(self.untouched)
+
+    def take(self, group: int, count: int) -> list[int]:
+        each, gaps, free = self._slab_pages[group], self.gaps[group], self.free_slabs
+        if self.untouched and (short := -(-count // each) - len(free)) > 0:
+            free[:0], self.untouched = reversed(self.untouched[:short]), self.untouched[short:]
+        if each == 1:
+            numbers = free[: -count - 1 : -1]
+            del free[len(free) - count :]
+            return numbers
+        numbers = []
+        while len(numbers) < count:
+            slab, gap = gaps.popitem() if gaps else (free.pop(), [])
+            gap = gap or list(range(slab * each, (slab + 1) * each))
+            short = count - len(numbers)
+            numbers += gap[:short]
+            if len(gap) > short:
+                gaps[slab] = gap[short:]
+        return numbers
+
+    def give_back(self, group: int, numbers: list[int]) -> None:
+        each, gaps = self._slab_pages[group], self.gaps[group]
+        if each == 1:
+            self.free_slabs += numbers
+            return
+        for number in numbers:
+            gap = gaps.setdefault(number // each, [])
+            gap.append(number)
+            if len(gap) == each:
+                del gaps[number // each]
+                self.free_slabs.append(number // each)
+
+    def emptiest(self, group: int) -> list[int]:
+        """The used pages of the group's slab that has the fewest."""
+        each, gaps = self._slab_pages[group], self.gaps[group]
+        slab = max(gaps, key=lambda slab: len(gaps[slab]))
+        return sorted(set(range(slab * each, (slab + 1) * each)).difference(gaps[slab]))
+
+    def vacate(self, group: int, numbers: list[int]) -> list[int]:
+        """Free the slab that `emptiest` described. Returns new numbers for its pages, in the group's other slabs."""
+        slab = numbers[0] // self._slab_pages[group]
+        del self.gaps[group][slab]
+        moved = self.take(group, len(numbers))
+        self.free_slabs.append(slab)
+        return moved
+
+
+class Allocator:
+    """Counts each page's users, and evicts idle pages: the lowest priority first, then the least recently used.
+
+    `has_room` needs only the counts of pages in use, because the allocator compacts a group's pages when another group
+    needs a slab. It calls `on_move` with the group if that renumbers a page in use.
     """
 
     def __init__(
-        self,
-        geometry: Geometry,
-        arena: Arena,
-        index: PageIndex,
-        copies: Copies,
-        on_move: Callable[[int], None],
+        self, geometry: Geometry, arena: Arena, index: PageIndex, offloader: Offloader, on_move: Callable[[int], None]
     ) -> None:
         self.geometry = geometry
-        self.rules = Rules(geometry.layout)
+        self.rules = RetentionRules(geometry.layout)
         self.arena = arena
         self.index = index
-        self.copies = copies
-        self.slots = Slots(geometry)
+        self.offloader = offloader
+        self.free_list = FreeList(geometry)
         self.used = [0] * len(geometry.slab_pages)
         self.present = [0] * len(geometry.slab_pages)
         """By group: the pages in use, and all pages."""
@@ -62,18 +122,18 @@ class Pool:
 
     def allocate(self, wanted: list[int]) -> list[list[Page]]:
         """New pages for each group, each with one user. Their bytes are undefined."""
-        if self.copies.in_flight or DRAINING in self.queues:
+        if self.offloader.in_flight or DRAINING in self.queues:
             self.check_room(wanted)
-            self.copies.collect()
-            self._drop([page for page in self.queues[DRAINING] if not page.copies])
+            self.offloader.collect()
+            self._remove_idle([page for page in self.queues[DRAINING] if not page.copies])
             if not self.queues[DRAINING]:
                 del self.queues[DRAINING]
         self._evict(wanted)
-        while self._movable and self.slots.slabs_lacking(wanted) > 0:
-            self._vacate(wanted)
+        while self._movable and self.free_list.slabs_lacking(wanted) > 0:
+            self._compact(wanted)
         fresh = []
         for group, count in enumerate(wanted):
-            numbers = self.slots.take(group, count)
+            numbers = self.free_list.take(group, count)
             fresh.append([Page(group, number) for number in numbers])
             self.used[group] += count
             self.present[group] += count
@@ -92,6 +152,7 @@ class Pool:
         return [fresh[source.group][0] for source in sources]
 
     def use(self, pages: Iterable[Page]) -> None:
+        """Add a user to each page, which keeps it from being evicted."""
         used = self.used
         for page in pages:
             if not page.users:
@@ -100,7 +161,7 @@ class Pool:
             page.users += 1
 
     def release(self, pages: Iterable[Page], priority: int = 0) -> None:
-        """The first of these pages is the first to be evicted. A page keeps the highest priority that it has had."""
+        """Take a user from each page. The first is evicted first. A page keeps the highest priority that it has had."""
         used, queues, others = self.used, self.queues, []
         for page in pages:
             if page.priority < priority:
@@ -114,10 +175,10 @@ class Pool:
                     page.queue = queue = queues[page.priority]
                     queue[page] = None
         if others:
-            self._put_away(others)
+            self._retire_unshared(others)
 
-    def let_go(self, held: Sequence[Page]) -> None:
-        """End a suspended sequence's holds."""
+    def release_holds(self, held: Sequence[Page]) -> None:
+        """Undo the holds that a sequence put on its pages when it was suspended."""
         for page in held:
             page.holds -= 1
         idle = [page for page in held if not page.users and page.number != GONE]
@@ -125,7 +186,7 @@ class Pool:
         self.release(idle)
 
     def release_loading(self, pages: Sequence[Page], priority: int) -> None:
-        """Leave pages that a load is filling to age as if they had arrived."""
+        """Make pages evictable while a prefetch is still filling them."""
         queue = self.queues[priority]
         for page in pages:
             page.users, page.priority, page.queue = 0, priority, queue
@@ -133,17 +194,18 @@ class Pool:
             queue[page] = None
 
     def discard(self, page: Page) -> None:
-        """Forget a listed page that nothing uses or holds."""
+        """Free a published page, unless a sequence uses or holds it."""
         if page.number != GONE and not page.users and not page.holds:
             self.use([page])
-            self.index.withdraw([page])
+            self.index.unpublish([page])
             self.release([page])
 
-    def _put_away(self, pages: list[Page]) -> None:
+    def _retire_unshared(self, pages: list[Page]) -> None:
+        """Free idle pages that no other sequence can reuse, or queue them while a hold or a copy keeps them."""
         unwanted = []
         for page in pages:
             if not page.holds:
-                self.index.withdraw([page])
+                self.index.unpublish([page])
             if page.holds or page.copies:
                 page.queue = self.queues[HELD if page.holds else DRAINING]
                 page.queue[page] = None
@@ -164,19 +226,19 @@ class Pool:
             victims.append(page := next(idle))
             counts[page.group] -= 1
             excess -= not counts[page.group] % self.geometry.slab_pages[page.group]
-        if self.copies.has_tiers:
-            self.copies.save_pages(victims)
-            self.copies.free_up(victims)
-        self._drop(victims)
+        if self.offloader.has_tiers:
+            self.offloader.save_pages(victims)
+            self.offloader.wait_until_idle(victims)
+        self._remove_idle(victims)
 
-    def _vacate(self, wanted: list[int]) -> None:
+    def _compact(self, wanted: list[int]) -> None:
         """Free one slab of a group whose gaps add up to more than it needs."""
         for group, each in enumerate(self.geometry.slab_pages):
-            if sum(map(len, self.slots.gaps[group].values())) - wanted[group] >= each:
+            if sum(map(len, self.free_list.gaps[group].values())) - wanted[group] >= each:
                 break
-        movable, sources = self._movable[group], self.slots.emptiest(group)
-        self.copies.free_up([movable[number] for number in sources])
-        targets = self.slots.vacate(group, sources)
+        movable, sources = self._movable[group], self.free_list.emptiest(group)
+        self.offloader.wait_until_idle([movable[number] for number in sources])
+        targets = self.free_list.vacate(group, sources)
         self.arena.copy(group, sources, targets)
         for source, target in zip(sources, targets, strict=True):
             page = movable[target] = movable.pop(source)
@@ -184,17 +246,17 @@ class Pool:
         if any(movable[number].users for number in targets):
             self._on_move(group)
 
-    def _drop(self, idle: list[Page]) -> None:
+    def _remove_idle(self, idle: list[Page]) -> None:
         for page in idle:
             del page.queue[page]
-        self.index.withdraw(idle)
+        self.index.unpublish(idle)
         self._free(idle)
 
     def _free(self, pages: list[Page]) -> None:
         for group in range(len(self.present)):
             numbers = [page.number for page in pages if page.group == group]
             self.present[group] -= len(numbers)
-            self.slots.give_back(group, numbers)
+            self.free_list.give_back(group, numbers)
             if group in self._movable:
                 for number in numbers:
                     del self._movable[group][number]

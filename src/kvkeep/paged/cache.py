@@ -1,5 +1,6 @@
 """`PagedCache`: a block of device memory as pages, with prefix reuse, on top of a store."""
 
+import operator
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -7,18 +8,18 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from kvkeep.core.hints import DEFAULT_PRIORITY, MAX_PRIORITY
-from kvkeep.core.keys import Tokens
+from kvkeep.core.keys import Key, Keys, Tokens, digest
 from kvkeep.core.layout import Layout
 from kvkeep.devices.base import using
 from kvkeep.errors import SettingsError, explaining_extras
+from kvkeep.host.interrupts import uninterrupted
 from kvkeep.host.sizes import enough, parse_size
 from kvkeep.paged import invariants, reuse
-from kvkeep.paged.allocator import Pool
-from kvkeep.paged.arena import Arena
-from kvkeep.paged.copies import Copies
-from kvkeep.paged.geometry import Geometry
-from kvkeep.paged.index import PageIndex
-from kvkeep.paged.prompt import Prompt
+from kvkeep.paged.allocator import Allocator
+from kvkeep.paged.geometry import Arena, Geometry
+from kvkeep.paged.offloader import Offloader
+from kvkeep.paged.page_index import PageIndex
+from kvkeep.paged.prompt import Prompt, token_array
 from kvkeep.paged.sequence import Sequence
 from kvkeep.store.store import Store
 
@@ -57,23 +58,32 @@ class PagedCache:
         if store is not None and settings:
             raise SettingsError(f"{next(iter(settings))}: a cache that is given a store takes no settings for one")
         self.layout = layout
-        self.store = store or Store(**settings)
-        self._owns_store = store is None
         self._namespace, self._model, self._eager = namespace, model, save == "eager"
         self._sequences: dict[Sequence, None] = {}
-        self._closed = False
-        copier = self.store.settings.copier
+        self._own_store: Store | None = None
         try:
+            with uninterrupted():
+                if store is None:
+                    store = self._own_store = Store(**settings)
+            self.store, copier = store, store.settings.copier
             arena = device(geometry) if callable(device) else _torch_arena(geometry, device, copier)
             if copier == "kernel":
                 using(arena.fence(), copier)  # An arena that it cannot copy is refused now.
             index = PageIndex(layout, partial_pages)
-            copies = Copies(self.store, arena, index)
-            self._pool = Pool(geometry, arena, index, copies, partial(_renumber, self._sequences))
+            offloader, on_move = Offloader(store, arena, index), partial(_renumber, self._sequences)
+            self._allocator: Allocator | None = Allocator(geometry, arena, index, offloader, on_move)
         except BaseException:
-            if self._owns_store:
-                self.store.close()
+            self._release()
             raise
+
+    @property
+    def allocator(self) -> Allocator:
+        """Internal: the scheduler reads the geometry and the free room here."""
+        if self._allocator is None:
+            raise RuntimeError("this cache is closed")
+        return self._allocator
+
+    _pool = allocator
 
     def tensor(self, group: int, segment: int, dtype: "torch.dtype", shape: tuple[int, ...] = (-1,)) -> "torch.Tensor":
         """One segment of all of a group's pages, shaped [page, *shape]. Touch only pages that a table lists."""
@@ -96,7 +106,9 @@ class PagedCache:
         media: Mapping[int, bytes] | None = None,
     ) -> Prompt:
         """Hash tokens once for several calls, or with the keywords of `Keys`. It can stand wherever tokens can."""
-        return Prompt.of(self.layout, self._namespace, self._model, tokens, salt, adapter, media)
+        ids = token_array(tokens)
+        keys = Keys(self.layout, self._namespace, ids, salt=salt, adapter=adapter, media=media, model=self._model)
+        return Prompt(keys, ids, None if media else Key(digest(salt, adapter)))
 
     def open(self, tokens: Tokens | Prompt = (), *, priority: int = DEFAULT_PRIORITY) -> Sequence:
         """Start a sequence, with as much of its prompt as the device and the tiers have, less one token.
@@ -104,51 +116,45 @@ class PagedCache:
         Idle pages of a lower `priority`, from 0 to 100, are evicted first.
         Raises OutOfPagesError if there is no room for the hit.
         """
-        prompt = self._hashed(tokens)
-        check_priority(priority)
-        return self._open(prompt, priority, "whole")
+        return self.open_prompt(self.as_prompt(tokens), check_priority(priority), "whole")
 
     def probe(self, tokens: Tokens | Prompt) -> int:
         """The tokens that `open` would reuse now. It loads nothing, and changes no order of eviction."""
-        prompt = self._hashed(tokens)
-        self._pool.copies.collect()
-        return reuse.extension(self._pool, prompt, reuse.whole_hit(self._pool, prompt))[0]
+        prompt = self.as_prompt(tokens)
+        self.allocator.offloader.collect()
+        return reuse.extension(self.allocator, prompt, reuse.whole_hit(self.allocator, prompt))[0]
 
     def prefetch(self, tokens: Tokens | Prompt, *, priority: int = DEFAULT_PRIORITY) -> None:
         """A hint that `open` will follow: start loading the hit, into pages that no active sequence uses."""
-        prompt = self._hashed(tokens)
+        prompt = self.as_prompt(tokens)
         check_priority(priority)
-        if self._pool.copies.has_tiers:
-            reuse.prefetch(self._pool, prompt, priority)
+        if self.allocator.offloader.has_tiers:
+            reuse.prefetch(self.allocator, prompt, priority)
 
     def check(self) -> None:
         """Raise AssertionError if any invariant is broken. It takes time in proportion to the pages."""
-        self._check_open()
-        invariants.check(self._pool, self._sequences)
+        invariants.check(self.allocator, self._sequences)
 
     def flush(self) -> bool:
         """Save every committed page that is not saved yet, and wait. False if a save missed its deadline."""
-        self._check_open()
-        if self._pool.copies.has_tiers and self.store.is_open:
-            listed = (page for pages in self._pool.index.by_key for page in pages.values())
-            self._pool.copies.save_pages(p for p in listed if p.prompt is not None and not p.prompt.is_private)
+        if self.allocator.offloader.has_tiers and self.store.is_open:
+            listed = (page for pages in self.allocator.index.by_key for page in pages.values())
+            self.allocator.offloader.save_pages(p for p in listed if p.prompt is not None and not p.prompt.is_private)
         flushed = self.store.flush()
-        self._pool.copies.collect()
+        self.allocator.offloader.collect()
         return flushed
 
     def close(self) -> None:
         """Close the sequences, flush, and let go of the memory."""
-        if self._closed:
-            return
         try:
-            for sequence in list(self._sequences):
-                sequence.close()
-            self.flush()
-        finally:
-            self._closed = True
-            del self._pool
-            if self._owns_store:
-                self.store.close()
+            if self._allocator is not None:
+                for sequence in list(self._sequences):
+                    sequence.close()
+                self.flush()
+            self._release()
+        except BaseException:  # Unlike `finally`, this also runs if Ctrl-C cuts the release itself short.
+            self._release()
+            raise
 
     def __enter__(self) -> Self:
         return self
@@ -156,44 +162,49 @@ class PagedCache:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _open(self, prompt: Prompt, priority: int, loading: reuse.Loading) -> Sequence:
-        self._check_open()
-        hit, runs = reuse.take_hit(self._pool, prompt, loading)
+    def open_prompt(self, prompt: Prompt, priority: int, loading: reuse.Loading) -> Sequence:
+        """Internal: `open`, with a choice of how the hit is loaded."""
+        hit, runs = reuse.take_hit(self.allocator, prompt, loading)
         return Sequence(
-            self._pool,
-            self._sequences,
-            prompt,
-            runs,
-            committed=hit,
-            history=hit,
-            committing=True,
-            priority=priority,
-            eager=self._eager,
+            self.allocator, self._sequences, prompt.with_priority(priority), runs, hit, priority, self._eager
         )
 
-    def _arena(self, needed: str, otherwise: str) -> Any:
-        self._check_open()
-        if not hasattr(self._pool.arena, needed):
-            raise TypeError(otherwise)
-        return self._pool.arena
-
-    def _hashed(self, tokens: Tokens | Prompt) -> Prompt:
-        self._check_open()
+    def as_prompt(self, tokens: Tokens | Prompt) -> Prompt:
+        """Internal: hash these tokens, unless they are a `Prompt` already."""
+        if self._allocator is None:
+            raise RuntimeError("this cache is closed")
         return tokens if isinstance(tokens, Prompt) else self.prompt(tokens)
 
-    def _check_open(self) -> None:
-        if self._closed:
-            raise RuntimeError("this cache is closed")
+    def _arena(self, needed: str, otherwise: str) -> Any:
+        if not hasattr(self.allocator.arena, needed):
+            raise TypeError(otherwise)
+        return self.allocator.arena
+
+    def _release(self) -> None:
+        self._allocator = None
+        if self._own_store is not None:
+            self._own_store.close()
 
 
 def _renumber(sequences: dict[Sequence, None], group: int) -> None:
     for sequence in sequences:
-        sequence._tables[group].changed(0)
+        sequence.tables[group].changed(0)
 
 
-def check_priority(priority: int) -> None:
+def check_count(name: str, value: object) -> int:
+    try:
+        count = operator.index(value)  # type: ignore[arg-type]
+    except TypeError:
+        count = 0
+    if count < 1 or isinstance(value, bool):
+        raise SettingsError(f"{name}: {value!r} is not a whole number of at least 1. Example: 64")
+    return count
+
+
+def check_priority(priority: int) -> int:
     if not isinstance(priority, int) or not 0 <= priority <= MAX_PRIORITY:
         raise ValueError(f"priority must be an integer from 0 to {MAX_PRIORITY}, not {priority!r}")
+    return priority
 
 
 def read_device_size(device_size: int | str) -> int:

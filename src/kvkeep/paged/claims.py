@@ -15,8 +15,8 @@ Claim = tuple[int, int, int]
 """(sinks, first, end): a group's pages below `end`, less those from `sinks` up to `first`."""
 
 
-class Rules:
-    """A layout's retentions, as plain numbers: `claims` runs several times for each token of each sequence."""
+class RetentionRules:
+    """A layout's retentions as plain numbers, since `claims` runs several times for each token of each sequence."""
 
     def __init__(self, layout: Layout) -> None:
         groups = layout.groups
@@ -30,6 +30,7 @@ class Rules:
         ]
 
     def claims(self, committed: int, history: int, capacity: int, committing: bool, active: bool) -> list[Claim]:
+        """By group, the pages that a sequence with these lengths must hold."""
         if not 0 <= committed <= history <= capacity:
             raise ValueError(
                 f"a sequence needs 0 <= committed <= history <= capacity, not {committed}, {history} and {capacity}"

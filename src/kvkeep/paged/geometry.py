@@ -12,9 +12,11 @@ So each group sees the whole block as one evenly strided array of its own pages,
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 from kvkeep.core.extents import aligned
 from kvkeep.core.layout import Layout
+from kvkeep.devices.base import Device
 
 _PADDING = 1 / 16
 """The share of a slab that may go unused. Allowing none would make slabs as large as the sizes' common multiple."""
@@ -24,6 +26,8 @@ _ALIGN = 256
 
 @dataclass(frozen=True)
 class Geometry:
+    """The number and size of the slabs, and how many pages of each group one holds."""
+
     layout: Layout
     slabs: int
     slab_bytes: int
@@ -32,7 +36,7 @@ class Geometry:
 
     @classmethod
     def plan(cls, layout: Layout, size: int) -> "Geometry":
-        """The slab depends on the layout alone, so a size that is said to be enough is enough."""
+        """Cut `size` bytes into slabs. Their size depends on the layout alone, so a suggested size always suffices."""
         sizes = [group.page_bytes for group in layout.groups]
         unit = math.gcd(_ALIGN, *sizes)
         plans = []
@@ -63,3 +67,10 @@ class Geometry:
         for group, each in enumerate(self.slab_pages):
             slabs += -(-pages[group] // each)
         return slabs
+
+
+class Arena(Device, Protocol):
+    """The device memory of a paged cache: one block, laid out by a `Geometry`."""
+
+    def copy(self, group: int, sources: Sequence[int], targets: Sequence[int]) -> None:
+        """Copy whole pages on the compute stream: after the work issued so far, and before any that follows."""

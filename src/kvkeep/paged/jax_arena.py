@@ -1,4 +1,4 @@
-"""An arena in JAX arrays."""
+"""A paged cache's device memory, in JAX arrays."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -51,6 +51,8 @@ class JaxPages:
 
 
 class JaxArena(JaxDevice):
+    """Allocates the arrays that a `JaxPages` describes, and owns them."""
+
     def __init__(self, geometry: Geometry, pages: JaxPages) -> None:
         owners = pages.owners(geometry.layout)
         counts = {owner: geometry.page_count(group) for group, owner in enumerate(owners)}

@@ -2,15 +2,13 @@
 
 import secrets
 from array import array
-from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
 
 from kvkeep.core.extents import aligned
 from kvkeep.core.hints import DEFAULT_PRIORITY, Hints
-from kvkeep.core.keys import Key, Keys, Tokens, digest
-from kvkeep.core.layout import Layout
+from kvkeep.core.keys import Key, Keys, Tokens
 
 
 def token_array(tokens: Tokens) -> "array[int]":
@@ -25,7 +23,7 @@ def token_array(tokens: Tokens) -> "array[int]":
 
 
 class Prompt:
-    """It only ever grows, so pages that refer to it stay right."""
+    """Token ids and their keys. It only ever grows, so pages that refer to it stay right."""
 
     __slots__ = ("is_private", "keys", "root", "tokens")
 
@@ -33,23 +31,8 @@ class Prompt:
         self.keys = keys
         self.tokens = tokens
         self.root = root
-        """What comes before the first page. None if equal tokens do not prove equal KV within a page."""
+        """The key that the first page follows. None if equal tokens do not prove equal KV within a page."""
         self.is_private = is_private
-
-    @classmethod
-    def of(
-        cls,
-        layout: Layout,
-        namespace: bytes | str,
-        model: str,
-        tokens: Tokens,
-        salt: bytes | str,
-        adapter: bytes | str,
-        media: Mapping[int, bytes] | None,
-    ) -> "Prompt":
-        ids = token_array(tokens)
-        keys = Keys(layout, namespace, ids, salt=salt, adapter=adapter, media=media, model=model)
-        return cls(keys, ids, None if media else Key(digest(salt, adapter)))
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -62,7 +45,7 @@ class Prompt:
         return Prompt(self.keys.fork(), self.tokens[:], self.root)
 
     def with_priority(self, priority: int) -> "Prompt":
-        """The priority of its pages also holds in the tiers."""
+        """This prompt with the priority among its hints, so that it also holds in the tiers."""
         if priority in (DEFAULT_PRIORITY, self.keys.hints.priority):
             return self
         return self.with_hints(replace(self.keys.hints, priority=priority))
@@ -81,7 +64,7 @@ class Prompt:
         return Prompt(keys, array("I"), None, True)
 
     def key_before(self, group: int, index: int) -> Key | None:
-        """What a page must follow to match this prompt's page `index` in part."""
+        """The key that a page must follow to match the first tokens of this prompt's page `index`."""
         layout = self.keys.layout
         if index and self.root:
             return self.keys.chain[index * layout.groups[group].page_tokens // layout.key_tokens - 1]

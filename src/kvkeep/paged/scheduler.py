@@ -4,7 +4,6 @@ The oldest request has the first claim on every budget and is never preempted, a
 So every step advances the oldest, and nothing starves.
 """
 
-import operator
 from array import array
 from collections import deque
 from dataclasses import dataclass, field
@@ -16,7 +15,7 @@ from kvkeep.core.keys import Tokens
 from kvkeep.core.retention import MARK_TOKENS, State
 from kvkeep.errors import OutOfPagesError, PagesLostError, RequestTooLargeError, SettingsError
 from kvkeep.host.sizes import enough, format_size
-from kvkeep.paged.cache import PagedCache, check_priority
+from kvkeep.paged.cache import PagedCache, check_count, check_priority
 from kvkeep.paged.claims import attended_tokens, peak_pages
 from kvkeep.paged.prompt import Prompt, token_array
 from kvkeep.paged.reuse import Loading
@@ -27,32 +26,36 @@ Schedule = Literal["max_utilization", "no_evict"]
 
 @dataclass(eq=False)
 class Request:
-    """Made by `Scheduler.add`."""
+    """One request, made by `Scheduler.add`. Internal: `prompt`, `max_step`, `sequence`, `work` and `events`."""
 
     prompt_tokens: int
     max_new_tokens: int
     priority: int
-    _known: Prompt
-    _step: int
+    prompt: Prompt
+    """It grows with the output."""
+    max_step: int
     """The longest chunk with which it still fits alone."""
     output: list[int] = field(default_factory=list)
     cached_tokens: int = 0
     miss: str | None = None
     """Why that is less than it could have been, where there are tiers to tell."""
     finished: bool = False
-    _sequence: Sequence | None = None
-    _work: "Work | None" = None
-    _events: set[str] = field(default_factory=set)
+    sequence: Sequence | None = None
+    work: "Work | None" = None
+    events: set[str] = field(default_factory=set)
+    """What has happened to it, of the things that are done or counted only once."""
+
+    _sequence = property(lambda self: self.sequence)
 
     @property
     def tokens(self) -> "array[int]":
         """The prompt and the output so far. Do not change it."""
-        return self._known.tokens
+        return self.prompt.tokens
 
     @property
     def stores(self) -> bool:
-        """If not, its pages are offered to nobody, on the device either, and it is recomputed rather than suspended."""
-        return self._known.keys.hints.stores
+        """Whether its hints let its KV be kept. If not, no page is shared, and it is recomputed, never suspended."""
+        return self.prompt.keys.hints.stores
 
 
 class Work(NamedTuple):
@@ -78,8 +81,10 @@ class _Budget:
 
 
 class Scheduler:
-    """Four separate limits (guarantee 6): the requests, new tokens and attended tokens of a step, and the requests that
-    have pages at a time. That last one may exceed `max_batch_size` for an engine with several steps in flight.
+    """Chooses the work of each step, within four separate limits (guarantee 6).
+
+    They are the requests, new tokens and attended tokens of a step, and the requests that have pages at a time. That
+    last one may exceed `max_batch_size` for an engine with several steps in flight.
 
     Under pressure, `max_utilization` suspends the youngest request, or recomputes it if no tier has room.
     `no_evict` admits a request only when there is room for it to reach its full length.
@@ -100,20 +105,20 @@ class Scheduler:
         self._cache = cache
         self._layout = cache.layout
         self._no_evict = schedule == "no_evict"
-        self._batch = check_count("max_batch_size", max_batch_size)
-        self._resident = check_count("max_resident", max_batch_size if max_resident is None else max_resident)
-        self._tokens = check_count("max_step_tokens", max_step_tokens)
+        self._max_batch = check_count("max_batch_size", max_batch_size)
+        self._max_resident = check_count("max_resident", max_batch_size if max_resident is None else max_resident)
+        self._max_tokens = check_count("max_step_tokens", max_step_tokens)
         unlimited = max_attended_tokens is None
-        self._attended = check_count("max_attended_tokens", 1 << 62 if unlimited else max_attended_tokens)
+        self._max_attended = check_count("max_attended_tokens", 1 << 62 if unlimited else max_attended_tokens)
         self._has_states = any(isinstance(group.retention, State) for group in cache.layout.groups)
         self._mark_tokens = max(MARK_TOKENS // self._layout.hit_tokens, 1) * self._layout.hit_tokens
         self._running: list[Request] = []
         self._waiting: deque[Request] = deque()
-        """Both by age, and all that run are older than all that wait."""
+        """Both lists are oldest first, and all that run are older than all that wait."""
         self._pending = 0
         self.suspended = 0
         self.recomputed = 0
-        """Requests to which that has happened, since the start."""
+        """How many requests have been suspended, and how many recomputed."""
 
     def __len__(self) -> int:
         """The requests that have not finished."""
@@ -123,7 +128,7 @@ class Scheduler:
         self, tokens: Tokens | Prompt, max_new_tokens: int, *, priority: int = DEFAULT_PRIORITY, hints: HintsLike = None
     ) -> Request:
         """Queue a request. Raises RequestTooLargeError if it would not fit even alone."""
-        prompt = self._cache._hashed(tokens)
+        prompt = self._cache.as_prompt(tokens)
         prompt = prompt.with_hints(prompt.keys.hints if hints is None else read_hints(hints))
         prompt.keys.visit = Visit()
         if not len(prompt):
@@ -137,15 +142,15 @@ class Scheduler:
         return request
 
     def step(self) -> list[Work]:
-        """The next step's work, with its pages in place. Requests whose work is not complete sit it out."""
+        """The next step's work, with its pages in place. It skips requests whose last work is not complete."""
         step: list[Work] = []
         try:
-            self._fill(step, _Budget(self._batch, self._tokens, self._attended))
+            self._fill(step, _Budget(self._max_batch, self._max_tokens, self._max_attended))
         except BaseException:
             for work in step:
-                work.request._work = None
+                work.request.work = None
             raise
-        if self._pending and not step and not any(request._work for request in self._running):
+        if self._pending and not step and not any(request.work for request in self._running):
             raise OutOfPagesError("sequences that this scheduler does not manage leave no room for its oldest request")
         return step
 
@@ -154,42 +159,42 @@ class Scheduler:
         request = work.request
         if request.finished:
             return
-        if request._work is not work:
+        if request.work is not work:
             raise ValueError("this work has been completed already")
         if (token is not None) != work.samples:
             raise ValueError("give a token for work that samples, and for no other")
         new = token_array([] if token is None else [token])
-        request._work = None
+        request.work = None
         work.sequence.advance(work.stop)
         mark = work.stop == self._next_mark(request, work.start)
         if request.stores:
             work.sequence.commit(request.tokens[work.start : work.stop], mark=mark)
-        request._known.extend(new)
+        request.prompt.extend(new)
         request.output += new
         if len(request.output) == request.max_new_tokens:
             self.finish(request)
 
     def finish(self, request: Request) -> None:
-        """End a request early, at a stop token or to cancel it. Issue any work of its that you still hold first."""
+        """End a request early, at a stop token or to cancel it. First issue any of its work that you hold."""
         if not request.finished:
-            request.finished, request._work = True, None
+            request.finished, request.work = True, None
             self._pending -= 1
             if request in self._running:
                 self._running.remove(request)
             self._drop_pages(request)
 
     def _fill(self, step: list[Work], budget: _Budget) -> None:
-        if not all(self._plan(request, budget, step) for request in self._running if request._work is None):
+        if not all(self._plan(request, budget, step) for request in self._running if request.work is None):
             return
         while (request := self._next_waiting()) is not None and self._admit(request, budget, step):
             if not self._plan(request, budget, step):
                 return
-        if request is not None and "prefetched" not in request._events and self._has_room(request):
-            request._events.add("prefetched")
-            self._cache.prefetch(request._known, priority=request.priority)
+        if request is not None and "prefetched" not in request.events and self._has_room(request):
+            request.events.add("prefetched")
+            self._cache.prefetch(request.prompt, priority=request.priority)
 
     def _longest_step(self, length: int) -> int:
-        geometry = self._cache._pool.geometry
+        geometry = self._cache.allocator.geometry
         needed = geometry.slabs_for(peak_pages(self._layout, length, 1)) * geometry.slab_bytes
         if needed > geometry.size:
             raise RequestTooLargeError(
@@ -197,24 +202,24 @@ class Scheduler:
                 f"{format_size(geometry.size)}. Shorten it, or raise device_size to {enough(needed)}",
                 needed,
             )
-        if (attended := attended_tokens(self._layout, length - 1, length)) > self._attended:
+        if (attended := attended_tokens(self._layout, length - 1, length)) > self._max_attended:
             raise RequestTooLargeError(
                 f"a request that may reach {length + 1:,} tokens attends to {attended:,} at once. Shorten it, or raise "
-                f"max_attended_tokens from {self._attended:,} to {attended}",
+                f"max_attended_tokens from {self._max_attended:,} to {attended}",
                 attended,
             )
-        step = self._tokens
+        step = self._max_tokens
         while geometry.slabs_for(peak_pages(self._layout, length, step)) > geometry.slabs:
             step //= 2
         return step
 
     def _plan(self, request: Request, budget: _Budget, step: list[Work]) -> bool:
         """Add a running request's next chunk. False if younger requests must not be served before it."""
-        sequence = request._sequence
+        sequence = request.sequence
         assert sequence is not None
         start = sequence.history
-        room = min(budget.tokens, request._step, budget.attended - self._charge(start, start))
-        stop = min(start + room, len(request._known))
+        room = min(budget.tokens, request.max_step, budget.attended - self._charge(start, start))
+        stop = min(start + room, len(request.prompt))
         if self._has_states:
             stop = min(stop, self._next_mark(request, start))
         if not budget.requests or stop <= start:
@@ -225,13 +230,13 @@ class Scheduler:
                 break
             except OutOfPagesError:
                 victim = self._running[-1]
-                if self._no_evict or victim._work is not None or victim is self._running[0]:
+                if self._no_evict or victim.work is not None or victim is self._running[0]:
                     return False
                 self._preempt(victim)
                 if victim is request:
                     return False
-        request._work = Work(request, sequence, start, stop, stop == len(request._known))
-        step.append(request._work)
+        request.work = Work(request, sequence, start, stop, stop == len(request.prompt))
+        step.append(request.work)
         budget.requests -= 1
         budget.tokens -= stop - start
         budget.attended -= self._charge(start, stop)
@@ -241,15 +246,16 @@ class Scheduler:
         return attended_tokens(self._layout, start, stop)
 
     def _next_mark(self, request: Request, start: int) -> int:
+        """The next length after `start` at which recurrent states are kept, and an eager cache saves."""
         last = hit_limit(self._layout, request.prompt_tokens)
         regular = start - start % self._mark_tokens + self._mark_tokens
         return min(last, regular) if start < last else regular
 
     def _preempt(self, request: Request) -> None:
         self._waiting.appendleft(self._running.pop())
-        assert request._sequence is not None
-        if request._sequence.history and request.stores and self._can_suspend(request._sequence):
-            request._sequence.suspend()
+        assert request.sequence is not None
+        if request.sequence.history and request.stores and self._can_suspend(request.sequence):
+            request.sequence.suspend()
             self._count(request, "suspended")
         else:
             self._recompute(request)
@@ -261,7 +267,7 @@ class Scheduler:
         return size <= self._cache.store.room
 
     def _recompute(self, request: Request) -> None:
-        if request._sequence is not None and request._sequence.history:
+        if request.sequence is not None and request.sequence.history:
             self._count(request, "recomputed")
         self._drop_pages(request)
 
@@ -271,33 +277,33 @@ class Scheduler:
         return self._waiting[0] if self._waiting else None
 
     def _admit(self, request: Request, budget: _Budget, step: list[Work]) -> bool:
-        length = len(request._known)
+        length = len(request.prompt)
         if (
-            min(budget.requests, budget.tokens, self._resident - len(self._running)) < 1
+            min(budget.requests, budget.tokens, self._max_resident - len(self._running)) < 1
             or self._charge(length - 1, length) > budget.attended
             or any(self._would_repeat(request, work) for work in step)
             or not self._has_room(request)
         ):
             return False
         try:
-            self._bring_in(request)
+            self._open_or_resume(request)
         except OutOfPagesError:
             return False
         self._running.append(self._waiting.popleft())
         return True
 
-    def _bring_in(self, request: Request) -> None:
-        if request._sequence is not None:
+    def _open_or_resume(self, request: Request) -> None:
+        if request.sequence is not None:
             try:
-                return request._sequence.resume()
+                return request.sequence.resume()
             except PagesLostError:
                 self._recompute(request)
-        request._sequence = self._cache._open(request._known, request.priority, self._loading(request))
+        request.sequence = self._cache.open_prompt(request.prompt, request.priority, self._loading(request))
         if not request.stores:
-            request._sequence.stop_committing()
-        if "opened" not in request._events:
-            request._events.add("opened")
-            request.cached_tokens, request.miss = request._sequence.history, request._known.keys.miss
+            request.sequence.stop_committing()
+        if "opened" not in request.events:
+            request.events.add("opened")
+            request.cached_tokens, request.miss = request.sequence.history, request.prompt.keys.miss
 
     def _loading(self, request: Request) -> Loading:
         return "whole"
@@ -307,42 +313,82 @@ class Scheduler:
         end = (work.start // self._layout.hit_tokens + 1) * self._layout.hit_tokens
         if self._has_states:
             end = self._next_mark(work.request, work.start)
-        if request._sequence is not None or not work.request.stores or end > min(work.stop, len(request._known) - 1):
+        if request.sequence is not None or not work.request.stores or end > min(work.stop, len(request.prompt) - 1):
             return False
         at = end // self._layout.key_tokens - 1
-        return request._known.keys.chain[at] == work.request._known.keys.chain[at]
+        return request.prompt.keys.chain[at] == work.request.prompt.keys.chain[at]
 
     def _has_room(self, request: Request) -> bool:
-        pool = self._cache._pool
+        allocator = self._cache.allocator
         if self._no_evict:
             peaks = [
-                peak_pages(self._layout, other.prompt_tokens + other.max_new_tokens - 1, other._step)
+                peak_pages(self._layout, other.prompt_tokens + other.max_new_tokens - 1, other.max_step)
                 for other in (*self._running, request)
             ]
-            return pool.geometry.slabs_for([sum(pages) for pages in zip(*peaks, strict=True)]) <= pool.geometry.slabs
-        known = request._known
-        wanted = peak_pages(self._layout, len(known), request._step)
+            return (
+                allocator.geometry.slabs_for([sum(pages) for pages in zip(*peaks, strict=True)])
+                <= allocator.geometry.slabs
+            )
+        known = request.prompt
+        wanted = peak_pages(self._layout, len(known), request.max_step)
         for index, group in enumerate(self._layout.groups):  # Pages that others use already cost nothing.
             for run in group.needed(hit_limit(self._layout, len(known))):
-                wanted[index] -= sum(1 for page in pool.index.find(known, index, run) if page and page.users)
-        return pool.has_room(wanted)
+                wanted[index] -= sum(1 for page in allocator.index.find(known, index, run) if page and page.users)
+        return allocator.has_room(wanted)
 
     def _drop_pages(self, request: Request) -> None:
-        sequence, request._sequence = request._sequence, None
+        sequence, request.sequence = request.sequence, None
         if sequence is not None:
             sequence.close()
 
     def _count(self, request: Request, event: Literal["suspended", "recomputed"]) -> None:
-        if event not in request._events:
-            request._events.add(event)
+        if event not in request.events:
+            request.events.add(event)
             setattr(self, event, getattr(self, event) + 1)
 
 
-def check_count(name: str, value: object) -> int:
-    try:
-        count = operator.index(value)  # type: ignore[arg-type]
-    except TypeError:
-        count = 0
-    if count < 1 or isinstance(value, bool):
-        raise SettingsError(f"{name}: {value!r} is not a whole number of at least 1. Example: 64")
-    return count
+class LayeredScheduler(Scheduler):
+    """Starts requests while their hits from RAM are still arriving, for an engine with one step in flight.
+
+    The engine calls `wait_for_layer` before it touches a layer's pages, and `wait_for_all` before it completes any
+    work. If either raises PagesLostError, it abandons the step with `recover`.
+    """
+
+    def wait_for_layer(self, group: int, segment: int) -> None:
+        """Return when this segment, and all before it, have arrived in every page of the group."""
+        self._cache.allocator.offloader.wait_for_layer(group, segment)
+        self._raise_if_lost()
+
+    def wait_for_all(self) -> None:
+        self._cache.allocator.offloader.wait_for_layered()
+        self._raise_if_lost()
+
+    def recover(self) -> None:
+        """Requests that have a page which never arrived start again, without the tiers. Younger ones wait for them."""
+        copies = self._cache.allocator.offloader
+        copies.wait_for_layered()
+        for request in self._running:
+            request.work = None
+        while any(map(self._has_lost_pages, self._running)):
+            self._preempt(self._running[-1])
+        copies.lost.clear()
+
+    def _loading(self, request: Request) -> Loading:
+        return "none" if "lost" in request.events else "layered"
+
+    def _preempt(self, request: Request) -> None:
+        self._cache.allocator.offloader.wait_for_layered()  # Suspending would publish a lost page.
+        if self._has_lost_pages(request):
+            self._waiting.appendleft(self._running.pop())
+            request.events = {*request.events, "lost"} - ({"opened"} if not request.output else set())
+            self._drop_pages(request)
+        else:
+            super()._preempt(request)
+
+    def _has_lost_pages(self, request: Request) -> bool:
+        lost, sequence = self._cache.allocator.offloader.lost, request.sequence
+        return sequence is not None and any(not lost.isdisjoint(table.pages) for table in sequence.tables)
+
+    def _raise_if_lost(self) -> None:
+        if self._cache.allocator.offloader.lost:
+            raise PagesLostError("a load ended before all its layers had arrived")

@@ -9,13 +9,13 @@ import numpy.typing as npt
 
 from kvkeep.core.keys import Tokens
 from kvkeep.errors import PagesLostError
-from kvkeep.paged.allocator import Pool
+from kvkeep.paged.allocator import Allocator
 from kvkeep.paged.claims import Claim
-from kvkeep.paged.copies import Run
-from kvkeep.paged.index import Page
+from kvkeep.paged.offloader import Run
+from kvkeep.paged.page_index import Page
+from kvkeep.paged.page_table import PageTable
 from kvkeep.paged.prompt import Prompt, token_array
-from kvkeep.paged.reuse import Want, acquire
-from kvkeep.paged.table import Table
+from kvkeep.paged.reuse import WantedRun, acquire
 
 Status = Literal["active", "suspended", "closed"]
 
@@ -29,38 +29,37 @@ class Sequence:
 
     def __init__(
         self,
-        pool: Pool,
-        peers: dict["Sequence", None],
+        allocator: Allocator,
+        open_sequences: dict["Sequence", None],
         prompt: Prompt,
         runs: list[Run],
-        *,
-        committed: int,
         history: int,
-        committing: bool,
         priority: int,
         eager: bool,
+        uncommitted: int = 0,
+        committing: bool = True,
     ) -> None:
-        self._pool = pool
-        self._peers = peers
-        self._prompt = prompt.with_priority(priority)
+        self._allocator = allocator
+        self._open_sequences = open_sequences
+        self.prompt = prompt
         self._owns_prompt = False
         self._layout = prompt.keys.layout
-        self._rules = pool.rules
+        self._rules = allocator.rules
         self._priority = priority
-        self._eager = eager and pool.copies.has_tiers
-        self._committed = self._offered = self._marked = committed
+        self._eager = eager and allocator.offloader.has_tiers
+        self._committed = self._offered = self._marked = history - uncommitted
         self._history = self._capacity = history
-        self._committing = committing
+        self.committing = committing
         self._status: Status = "active"
-        self._tables = [Table() for _ in self._layout.groups]
+        self.tables = [PageTable() for _ in self._layout.groups]
         self._claims: list[Claim] = []
-        self._latest: list[Page] = []
-        """The snapshots that the next ones will replace."""
-        self._held: list[Page] = []
-        self._wants: list[Want] = []
+        self._snapshots: list[Page] = []
+        """The latest snapshots of the recurrent states, which the next ones will replace."""
+        self.held: list[Page] = []
+        self._wants: list[WantedRun] = []
         """While suspended: the pages that were in use, and where to find them again."""
         self._install(runs)
-        peers[self] = None
+        open_sequences[self] = None
 
     @property
     def committed(self) -> int:
@@ -84,7 +83,7 @@ class Sequence:
         Any call that changes the cache may renumber pages, so read the tables of a step after all of its calls.
         """
         self._require("active")
-        return self._tables[group].numbers()
+        return self.tables[group].numbers()
 
     def resize(self, capacity: int) -> None:
         """Grow, or shrink as far as `history`. Raises OutOfPagesError if active sequences leave no room."""
@@ -106,9 +105,9 @@ class Sequence:
         previous ones. `mark` makes them stay, and has an eager cache save now: use it where requests will branch.
         """
         self._require("active")
-        if not self._committing:
+        if not self.committing:
             raise RuntimeError("this sequence has stopped committing")
-        ids, start, prompt = token_array(tokens), self._committed, self._prompt
+        ids, start, prompt = token_array(tokens), self._committed, self.prompt
         end = start + len(ids)
         if end > self._history:
             raise ValueError(f"cannot commit {end} tokens of a history of {self._history}; call advance first")
@@ -117,8 +116,8 @@ class Sequence:
             raise ValueError(f"these are not the prompt's tokens from position {start} on")
         if len(ids) > len(known):
             if not self._owns_prompt:
-                self._prompt, self._owns_prompt = prompt.fork(), True
-            self._prompt.extend(ids[len(known) :])
+                self.prompt, self._owns_prompt = prompt.fork(), True
+            self.prompt.extend(ids[len(known) :])
         if end // self._layout.key_tokens > start // self._layout.key_tokens:
             self._publish(start, end)
         self._reconcile(end, self._history, self._capacity)
@@ -126,59 +125,63 @@ class Sequence:
             self._snapshot()
         if mark:
             self._marked = end
-        if self._eager and (upto := end if mark else end - end % self._pool.copies.chunk_tokens) > self._offered:
+        if (
+            self._eager
+            and (upto := end if mark else end - end % self._allocator.offloader.chunk_tokens) > self._offered
+        ):
             self._save(self._offered, upto, snapshots=mark)
 
     def stop_committing(self) -> None:
         """Offer no further tokens, so that a window need not keep its pages until they are named."""
         self._require("active")
-        self._committing = False
+        self.committing = False
         self._reconcile(self._committed, self._history, self._capacity)
 
     def fork(self) -> "Sequence":
         """A sequence with the same history, which shares the whole pages and copies the rest. For beams."""
         self._require("active")
-        if self._committing and self._committed < self._history:
+        if self.committing and self._committed < self._history:
             raise ValueError("commit the whole history, or stop committing, before a fork")
         runs: list[Run] = []
-        claims = self._rules.claims(self._committed, self._history, self._history, self._committing, True)
-        for index, table in enumerate(self._tables):
+        claims = self._rules.claims(self._committed, self._history, self._history, self.committing, True)
+        for index, table in enumerate(self.tables):
             runs += [(index, first, pages) for first, pages in table.runs(claims[index])]
-        open_ends = [pages for group, first, pages in runs if self._can_change(group, first + len(pages) - 1)]
-        tails = self._pool.duplicate([pages.pop() for pages in open_ends])
-        self._pool.use(page for _, _, pages in runs for page in pages)
+        open_ends = [pages for group, first, pages in runs if self.is_writable(group, first + len(pages) - 1)]
+        tails = self._allocator.duplicate([pages.pop() for pages in open_ends])
+        self._allocator.use(page for _, _, pages in runs for page in pages)
         for pages, tail in zip(open_ends, tails, strict=True):
             pages.append(tail)
+        prompt, uncommitted = self.prompt.fork(), self._history - self._committed
         return Sequence(
-            self._pool,
-            self._peers,
-            self._prompt.fork(),
+            self._allocator,
+            self._open_sequences,
+            prompt,
             runs,
-            committed=self._committed,
-            history=self._history,
-            committing=self._committing,
-            priority=self._priority,
-            eager=self._eager,
+            self._history,
+            self._priority,
+            self._eager,
+            uncommitted,
+            self.committing,
         )
 
     def suspend(self) -> None:
         """Shrink to `history` and let others have the pages. They are saved only if and when that happens."""
         self.resize(self._history)
-        private = self._prompt.private(self._history)
-        for group, table in enumerate(self._tables):
+        private = self.prompt.private(self._history)
+        for group, table in enumerate(self.tables):
             for first, pages in table.runs(self._claims[group]):
                 for at, page in enumerate(pages, first):
                     if page.prompt is None:
-                        self._pool.index.publish(private, group, at, [page])
+                        self._allocator.index.publish(private, group, at, [page])
                     page.holds += 1
                     page.saved = False  # A tier may have let it go since.
-                for prompt, members in groupby(pages, self._named_by):
+                for prompt, members in groupby(pages, self._keyed_by):
                     count = len(list(members))
                     self._wants.append((prompt, group, range(first, first + count)))
                     first += count
-                self._held += pages
-        self._held.reverse()
-        self._status, self._prompt.keys.visit.is_suspended = "suspended", True
+                self.held += pages
+        self.held.reverse()
+        self._status, self.prompt.keys.visit.is_suspended = "suspended", True
         self._reconcile(self._committed, self._history, self._capacity)
 
     def resume(self) -> None:
@@ -187,15 +190,15 @@ class Sequence:
         Raises OutOfPagesError if there is no room now, and PagesLostError if a page was evicted and no tier has it.
         """
         self._require("suspended")
-        runs = acquire(self._pool, self._wants, [0] * len(self._tables), None)
+        runs = acquire(self._allocator, self._wants, [0] * len(self.tables), None)
         if runs is None:
             raise PagesLostError("pages of this suspended sequence were evicted and are in no tier; recompute it")
         for (prompt, _, _), (group, first, pages) in zip(self._wants, runs, strict=True):
             for at, page in enumerate(pages if prompt.is_private else (), first):
-                if self._committing or self._can_change(group, at):  # Any other may be shared with a fork.
-                    self._pool.index.withdraw([page])
+                if self.committing or self.is_writable(group, at):  # Any other may be shared with a fork.
+                    self._allocator.index.unpublish([page])
                     page.saved = False
-        self._let_go()
+        self._release_holds()
         self._status = "active"
         self._install(runs)
 
@@ -204,18 +207,18 @@ class Sequence:
         if self._status == "closed":
             return
         try:
-            if self._eager and self._pool.copies.store.is_open:
+            if self._eager and self._allocator.offloader.store.is_open:
                 self._save(0, self._committed, snapshots=True, again=True)  # This also renews them in the tiers.
         finally:
             for index, tokens in self._rules.paged if self._status == "active" else ():
-                tail = self._tables[index].pages[self._committed // tokens] if self._committed % tokens else None
+                tail = self.tables[index].pages[self._committed // tokens] if self._committed % tokens else None
                 if tail is not None and tail.users == 1 and tail.prompt is None:
-                    self._pool.index.publish_tail(self._prompt, tail, self._committed)
+                    self._allocator.index.publish_tail(self.prompt, tail, self._committed)
             self._status = "closed"
-            if self._held:
-                self._let_go()
+            if self.held:
+                self._release_holds()
             self._reconcile(self._committed, self._history, self._capacity)
-            del self._peers[self]
+            del self._open_sequences[self]
 
     def __enter__(self) -> Self:
         return self
@@ -223,9 +226,13 @@ class Sequence:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def is_writable(self, group: int, at: int) -> bool:
+        """Internal: whether the engine may still write to page `at` of a group."""
+        return group in self._rules.states or at >= self._history // self._layout.groups[group].page_tokens
+
     def _reconcile(self, committed: int, history: int, capacity: int) -> None:
         """Take on these lengths, and exactly the pages that they claim. Every change ends here."""
-        claims = self._rules.claims(committed, history, capacity, self._committing, self._status == "active")
+        claims = self._rules.claims(committed, history, capacity, self.committing, self._status == "active")
         if claims != self._claims:
             if capacity > self._capacity:
                 self._grow(claims)
@@ -235,65 +242,64 @@ class Sequence:
         self._committed, self._history, self._capacity = committed, history, capacity
 
     def _grow(self, claims: list[Claim]) -> None:
-        wanted = [claims[index][2] - len(table.pages) for index, table in enumerate(self._tables)]
-        for index, pages in enumerate(self._pool.allocate(wanted)):
-            self._tables[index].put(claims[index][2] - len(pages), pages)
+        wanted = [claims[index][2] - len(table.pages) for index, table in enumerate(self.tables)]
+        for index, pages in enumerate(self._allocator.allocate(wanted)):
+            self.tables[index].put(claims[index][2] - len(pages), pages)
 
     def _narrow(self, claims: list[Claim]) -> None:
-        dropped = list(map(Table.narrow, self._tables, claims))
-        self._pool.release(dropped[0] if len(dropped) == 1 else _interleave(dropped), self._priority)
+        dropped = list(map(PageTable.narrow, self.tables, claims))
+        self._allocator.release(dropped[0] if len(dropped) == 1 else _interleave(dropped), self._priority)
 
     def _install(self, runs: list[Run]) -> None:
         for group, first, pages in runs:
-            self._tables[group].put(first, pages)
-        self._claims = self._rules.claims(self._committed, self._history, self._capacity, self._committing, True)
+            self.tables[group].put(first, pages)
+        self._claims = self._rules.claims(self._committed, self._history, self._capacity, self.committing, True)
         if not self._rules.only_full:  # A window's runs may begin before its claim, and end before its length.
-            for table, (_, _, end) in zip(self._tables, self._claims, strict=True):
+            for table, (_, _, end) in zip(self.tables, self._claims, strict=True):
                 table.put(end, [])
             self._narrow(self._claims)
 
     def _publish(self, start: int, end: int) -> None:
+        """Index the pages that became whole. Where another sequence was first, use its page and free ours."""
         for index, tokens in self._rules.paged:
-            table, first = self._tables[index], start // tokens
+            table, first = self.tables[index], start // tokens
             ours = list(filter(None, table.pages[first : end // tokens]))
-            for at, earlier in self._pool.index.publish(self._prompt, index, first, ours):
-                self._pool.use([earlier])
-                self._pool.release([ours[at - first]])
+            for at, earlier in self._allocator.index.publish(self.prompt, index, first, ours):
+                self._allocator.use([earlier])
+                self._allocator.release([ours[at - first]])
                 table.put(at, [earlier])
 
     def _snapshot(self) -> None:
         """Copy the recurrent states, unless that has been done or there is no room."""
-        pool, groups = self._pool, self._layout.groups
+        allocator, groups = self._allocator, self._layout.groups
         places = {index: self._committed // groups[index].page_tokens - 1 for index in self._rules.states}
-        new = [at for at, page in places.items() if not pool.index.find(self._prompt, at, range(page, page + 1))[0]]
-        if not new or not pool.has_room([int(index in new) for index in range(len(groups))]):
+        new = [at for at, page in places.items() if not allocator.index.find(self.prompt, at, range(page, page + 1))[0]]
+        if not new or not allocator.has_room([int(index in new) for index in range(len(groups))]):
             return
-        for page in self._latest:
+        for page in self._snapshots:
             if page.prompt is not None and (page.index + 1) * groups[page.group].page_tokens > self._marked:
-                pool.discard(page)
-        self._latest = pool.duplicate([page for index in new for page in self._tables[index].pages if page])
-        for page in self._latest:
-            pool.index.publish(self._prompt, page.group, places[page.group], [page])
-        pool.release(self._latest, self._priority)
+                allocator.discard(page)
+        self._snapshots = allocator.duplicate([page for index in new for page in self.tables[index].pages if page])
+        for page in self._snapshots:
+            allocator.index.publish(self.prompt, page.group, places[page.group], [page])
+        allocator.release(self._snapshots, self._priority)
 
     def _save(self, start: int, end: int, *, snapshots: bool, again: bool = False) -> None:
         runs = [(index, range(start // tokens, end // tokens)) for index, tokens in self._rules.paged]
         if snapshots:
             runs += [
-                (page.group, range(page.index, page.index + 1)) for page in self._latest if page.prompt is not None
+                (page.group, range(page.index, page.index + 1)) for page in self._snapshots if page.prompt is not None
             ]
-        self._pool.copies.save(self._prompt, runs, again=again)
+        self._allocator.offloader.save(self.prompt, runs, again=again)
         self._offered = end
 
-    def _can_change(self, group: int, at: int) -> bool:
-        return group in self._rules.states or at >= self._history // self._layout.groups[group].page_tokens
+    def _keyed_by(self, page: Page) -> Prompt:
+        """The prompt under whose keys a suspended sequence finds this page again."""
+        return page.prompt if page.prompt is not None and page.prompt.is_private else self.prompt
 
-    def _named_by(self, page: Page) -> Prompt:
-        return page.prompt if page.prompt is not None and page.prompt.is_private else self._prompt
-
-    def _let_go(self) -> None:
-        self._pool.let_go(self._held)
-        self._held, self._wants, self._prompt.keys.visit.is_suspended = [], [], False
+    def _release_holds(self) -> None:
+        self._allocator.release_holds(self.held)
+        self.held, self._wants, self.prompt.keys.visit.is_suspended = [], [], False
 
     def _require(self, status: Status) -> None:
         if self._status != status:

@@ -1,4 +1,4 @@
-"""An arena in one torch tensor."""
+"""A paged cache's device memory, in one torch tensor."""
 
 import contextlib
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from kvkeep.paged.geometry import Geometry
 
 
 class TorchArena(TorchDevice):
-    """`segments[group][segment]` is uint8, shaped [page, byte]."""
+    """The pages of all groups, as views of one tensor. `segments[group][segment]` is uint8, shaped [page, byte]."""
 
     def __init__(self, geometry: Geometry, device: torch.device | str, copier: str) -> None:
         device = torch.device(device)

@@ -1,16 +1,19 @@
-"""One group's pages of one sequence, as objects and as the array that a kernel reads."""
+"""The page table of one group of one sequence."""
 
 import numpy as np
 import numpy.typing as npt
 
 from kvkeep.paged.claims import Claim, runs_of
-from kvkeep.paged.index import GONE, Page
+from kvkeep.paged.page_index import GONE, Page
 
 _EMPTY = np.empty(0, np.int32)
 
 
-class Table:
-    """The array is brought up to date when it is asked for, and only from the first page that has changed."""
+class PageTable:
+    """Holds `Page` objects, and the array of their numbers that a kernel reads.
+
+    The array is brought up to date when it is asked for, and only from the first page that has changed.
+    """
 
     __slots__ = ("_current", "_first", "_numbers", "_view", "pages")
 

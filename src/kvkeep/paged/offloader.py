@@ -1,4 +1,4 @@
-"""Saves and loads between the pages and the store. Each is fenced, and leases its pages until it ends."""
+"""Saves from device pages to the store, and loads back. Each is fenced, and leases its pages until it ends."""
 
 import time
 from collections import defaultdict
@@ -10,13 +10,13 @@ from kvkeep.core.deadlines import allowance
 from kvkeep.core.keys import Key
 from kvkeep.core.lease import Lease
 from kvkeep.core.placement import Span
-from kvkeep.paged.arena import Arena
-from kvkeep.paged.index import Page, PageIndex
+from kvkeep.paged.geometry import Arena
+from kvkeep.paged.page_index import Page, PageIndex
 from kvkeep.paged.prompt import Prompt
 from kvkeep.store.store import Store
-from kvkeep.store.tickets import Load, Save, Ticket
+from kvkeep.store.tickets import Load, Save
 
-_PATIENCE = 1 / 4
+_SAVE_WAIT_SHARE = 1 / 4
 """The share of `timeout` for which a page that is needed waits for its save, beyond the time for its bytes."""
 _POLL_SECONDS = 0.001
 _BURST = 256
@@ -26,35 +26,42 @@ Run = tuple[int, int, list[Page]]
 """A group, a position in a prompt, and the pages from there on."""
 
 
-class Copy(NamedTuple):
-    ticket: Ticket
+class Transfer(NamedTuple):
+    """One save or load in flight, and the pages that it leases."""
+
+    ticket: Load | Save
     prompt: Prompt
     runs: list[Run]
+    is_layered: bool = False
+    """Whether it is a layered load, whose pages are published, and may be in use, before they are filled."""
 
     def pages(self) -> Iterator[Page]:
         return (page for _, _, pages in self.runs for page in pages)
 
 
-class Copies:
-    """Leases end in `collect`, on the owner's thread, so no worker ever touches the bookkeeping."""
+class Offloader:
+    """Starts and tracks transfers. Leases end in `collect`, on the owner's thread, so no worker touches a `Page`."""
 
     def __init__(self, store: Store, arena: Arena, index: PageIndex) -> None:
         self.store = store
         self.has_tiers = store.room > 0
         self.chunk_tokens = arena.layout.chunk_tokens(store.settings.chunk_tokens)
-        self.in_flight: list[Copy] = []
-        self.arriving: list[Copy] = []
-        """The layered loads among those. Their pages are listed, and may be in use, before they are filled."""
+        self.in_flight: list[Transfer] = []
         self.lost: set[Page] = set()
-        """The pages of layered loads that failed. They are no longer listed, and no sequence may go on with them."""
-        self._travelling: list[tuple[Save, set[Key]]] = []
-        """Saves that have let go of their pages before any tier has them, as a device that takes snapshots allows."""
+        """The pages of layered loads that failed. They are no longer published, and no sequence may go on with them."""
+        self._invisible_saves: list[tuple[Save, set[Key]]] = []
+        """Saves that freed their pages before any tier had the bytes, as on JAX, with the keys of those pages."""
         self._arena = arena
         self._groups = arena.layout.groups
         self._index = index
 
+    @property
+    def arriving(self) -> list[Transfer]:
+        """The layered loads in flight."""
+        return [copy for copy in self.in_flight if copy.is_layered]
+
     def save(self, prompt: Prompt, runs: Sequence[tuple[int, range]], *, again: bool = False) -> None:
-        """Offer the chunks around these runs, as far as they are on the device and, unless `again`, still unsaved."""
+        """Save the chunks around these runs, as far as they are on the device and, unless `again`, still unsaved."""
         if not self.has_tiers:
             return
         offered: list[Run] = []
@@ -63,113 +70,113 @@ class Copies:
             end = len(prompt.keys) // self._groups[group].page_tokens
             for cell in sorted(cells):
                 run = range(cell * size, min(cell * size + size, end))
-                for first, pages in present_runs(run.start, self._index.find(prompt, group, run)):
+                for first, pages in _present_runs(run.start, self._index.find(prompt, group, run)):
                     if again or not all(page.saved for page in pages):
                         offered.append((group, first, pages))
         if self.are_arriving(page for _, _, pages in offered for page in pages):
-            self.await_arrivals()
+            self.wait_for_layered()
             self.save(prompt, runs, again=again)
         elif offered:
             ticket = self.store.save(prompt.keys, _spans(offered), fence=self._arena.fence(), lease=Lease())
-            for page in self._lease(Copy(ticket, prompt, offered)).pages():
+            for page in self._lease(Transfer(ticket, prompt, offered)).pages():
                 page.saved = True
 
     def save_pages(self, pages: Iterable[Page]) -> None:
-        """Offer those of these pages that are whole and unsaved."""
+        """Save those of these pages that are whole and unsaved."""
         runs: defaultdict[Prompt, list[tuple[int, range]]] = defaultdict(list)
         for page in pages if self.has_tiers else ():
             if not page.saved and page.key is not None and page.prompt is not None:
                 runs[page.prompt].append((page.group, range(page.index, page.index + 1)))
         for prompt, places in runs.items():
             if len(self.in_flight) >= _BURST:
-                self._end(self.in_flight[: _BURST // 2])
+                self._finish_or_cancel(self.in_flight[: _BURST // 2])
             self.save(prompt, places)
 
-    def load(self, prompt: Prompt, runs: list[Run], seconds: float | None = None, *, layered: bool = False) -> Copy:
-        """Start filling unlisted pages. `collect` lists those that arrive, unless they are `arriving`."""
-        if self._travelling:
-            self._await_saves(_keys(prompt, runs))
+    def load(self, prompt: Prompt, runs: list[Run], seconds: float | None = None, *, layered: bool = False) -> Transfer:
+        """Start filling new pages. They are published when they have arrived, or at once if the load is layered."""
+        if self._invisible_saves:
+            self._wait_for_saves(_keys(prompt, runs))
         fence = self._arena.fence()
         ticket = self.store.load(
             prompt.keys, _spans(runs), fence=fence, lease=Lease(), timeout=seconds, layered=layered
         )
-        copy = self._lease(Copy(ticket, prompt, runs))
-        if ticket.stages > 1:
-            self.arriving.append(copy)
+        copy = self._lease(Transfer(ticket, prompt, runs, ticket.stages > 1))
+        if copy.is_layered:
             for run in runs:
                 self._index.publish(prompt, *run)
         return copy
 
     def are_arriving(self, pages: Iterable[Page]) -> bool:
-        return bool(self.arriving) and not {page for copy in self.arriving for page in copy.pages()}.isdisjoint(pages)
+        """Whether a layered load is still filling any of these pages."""
+        unfilled = {page for copy in self.arriving for page in copy.pages()}
+        return bool(unfilled) and not unfilled.isdisjoint(pages)
 
-    def await_layer(self, group: int, segment: int) -> None:
+    def wait_for_layer(self, group: int, segment: int) -> None:
         for copy in self.arriving:
             assert isinstance(copy.ticket, Load)
             if not self.store.wait_for_layer(copy.ticket, self._groups[group], segment):
-                return self.await_arrivals()
+                return self.wait_for_layered()
 
-    def await_arrivals(self) -> None:
+    def wait_for_layered(self) -> None:
         if self.arriving:
-            self.await_loads(self.arriving)
-            self._end(self.arriving)
+            self.wait_for_loads(self.arriving)
+            self._finish_or_cancel(self.arriving)
 
-    def await_loads(self, loads: Iterable[Copy]) -> None:
+    def wait_for_loads(self, loads: Iterable[Transfer]) -> None:
         for copy in loads:
             self.store.wait(copy.ticket)
         self.collect()
 
-    def await_prefetch(self, prompt: Prompt) -> None:
-        """Let the loads end that bring pages of this prompt."""
+    def wait_for_prefetch(self, prompt: Prompt) -> None:
+        """Wait for the loads that bring pages of this prompt."""
         if loads := [copy for copy in self.in_flight if isinstance(copy.ticket, Load)]:
             ours = set(prompt.keys.chain)
-            self.await_loads(
+            self.wait_for_loads(
                 copy
                 for copy in loads
                 if any(copy.prompt.keys.pages(group, range(at, at + 1))[0] in ours for group, at, _ in copy.runs)
             )
 
-    def free_up(self, pages: Sequence[Page]) -> None:
+    def wait_until_idle(self, pages: Sequence[Page]) -> None:
         """Return when no copy can touch these pages. One that is too slow is cancelled, and counted by the store."""
         if self.in_flight and (busy := {page for page in pages if page.copies}):
-            self._end([copy for copy in self.in_flight if not busy.isdisjoint(copy.pages())])
+            self._finish_or_cancel([copy for copy in self.in_flight if not busy.isdisjoint(copy.pages())])
 
     def collect(self) -> None:
+        """End the leases of the transfers that are done, and publish the pages that were loaded."""
         running = []
         for copy in self.in_flight:
-            if not copy.ticket.done:
+            ticket = copy.ticket
+            if not ticket.done:
                 running.append(copy)
                 continue
             for page in copy.pages():
                 page.copies -= 1
-            if isinstance(copy.ticket, Save) and not copy.ticket.visible:
-                self._travelling = [entry for entry in self._travelling if not entry[0].visible]
-                self._travelling.append((copy.ticket, _keys(copy.prompt, copy.runs)))
-            if isinstance(copy.ticket, Load) and copy.ticket.stages > 1:
-                self.arriving = [other for other in self.arriving if other is not copy]
-                if not copy.ticket.complete:
-                    self.lost.update(copy.pages())
-                    self._index.withdraw(copy.pages())
-            elif isinstance(copy.ticket, Load):
+            if isinstance(ticket, Save):
+                if not ticket.visible:
+                    self._invisible_saves = [entry for entry in self._invisible_saves if not entry[0].visible]
+                    self._invisible_saves.append((ticket, _keys(copy.prompt, copy.runs)))
+            elif not copy.is_layered:
                 for group, first, pages in copy.runs:
-                    arrived = copy.ticket.present[group][first : first + len(pages)]
-                    for at, run in present_runs(
-                        first, [p if ok else None for p, ok in zip(pages, arrived, strict=True)]
-                    ):
+                    arrived = zip(pages, ticket.present[group][first : first + len(pages)], strict=True)
+                    for at, run in _present_runs(first, [page if ok else None for page, ok in arrived]):
                         self._index.publish(copy.prompt, group, at, run)
+            elif not ticket.complete:
+                self.lost.update(copy.pages())
+                self._index.unpublish(copy.pages())
         self.in_flight = running
 
-    def _await_saves(self, keys: set[Key]) -> None:
-        """A sequence may resume right after its eviction. A save that is waited for in vain gets no second wait."""
-        saves = [save for save, theirs in self._travelling if not keys.isdisjoint(theirs)]
+    def _wait_for_saves(self, keys: set[Key]) -> None:
+        """Wait for the saves of these keys to reach a tier, once each: a sequence may resume right after eviction."""
+        saves = [save for save, theirs in self._invisible_saves if not keys.isdisjoint(theirs)]
         deadline = time.monotonic() + allowance(self.store.settings.timeout / 2, sum(save.size for save in saves))
         while not all(save.visible for save in saves) and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)
-        self._travelling = [entry for entry in self._travelling if not entry[0].visible and entry[0] not in saves]
+        self._invisible_saves = [e for e in self._invisible_saves if not e[0].visible and e[0] not in saves]
 
-    def _end(self, copies: list[Copy]) -> None:
+    def _finish_or_cancel(self, copies: list[Transfer]) -> None:
         size = sum(self._groups[group].page_bytes * len(pages) for copy in copies for group, _, pages in copy.runs)
-        deadline = time.monotonic() + allowance(self.store.settings.timeout * _PATIENCE, size)
+        deadline = time.monotonic() + allowance(self.store.settings.timeout * _SAVE_WAIT_SHARE, size)
         for copy in copies:
             if not self.store.wait(copy.ticket, max(deadline - time.monotonic(), 0)):
                 self.store.cancel(copy.ticket)
@@ -177,7 +184,7 @@ class Copies:
             raise TimeoutError("the device has hung in a copy, so the pages of that copy cannot be reused")
         self.collect()
 
-    def _lease(self, copy: Copy) -> Copy:
+    def _lease(self, copy: Transfer) -> Transfer:
         self.collect()
         for page in copy.pages():
             page.copies += 1
@@ -185,6 +192,7 @@ class Copies:
         return copy
 
     def _cells(self, runs: Iterable[tuple[int, range]]) -> dict[int, set[int]]:
+        """By group, the cells of the chunk grid that these runs touch."""
         cells: defaultdict[int, set[int]] = defaultdict(set)
         for group, run in runs:
             size = self._groups[group].cell_pages(self.chunk_tokens)
@@ -193,7 +201,7 @@ class Copies:
         return cells
 
 
-def present_runs(first: int, pages: Sequence[Page | None]) -> Iterator[tuple[int, list[Page]]]:
+def _present_runs(first: int, pages: Sequence[Page | None]) -> Iterator[tuple[int, list[Page]]]:
     """The stretches with no None in them, each with its position."""
     for _, members in groupby(pages, bool):
         stretch = list(members)

@@ -1,4 +1,4 @@
-"""The pages on the device, and how to find them by their contents."""
+"""`Page`, and the index that finds a page on the device by its contents."""
 
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
@@ -17,7 +17,7 @@ _SIBLINGS = 8
 
 
 class Page:
-    """One page on the device. While it has a `prompt`, its bytes never change."""
+    """One page on the device. It has a `prompt` while it is published in the index, and its bytes never change then."""
 
     __slots__ = (
         "copies",
@@ -39,11 +39,11 @@ class Page:
         self.group = group
         self.number = number
         self.users = 1
-        """Active sequences. A page that has none waits in a `queue` to be evicted."""
+        """How many active sequences use it. A page that has none waits in a `queue` to be evicted."""
         self.holds = 0
-        """Suspended sequences."""
+        """How many suspended sequences want it back."""
         self.copies = 0
-        """Saves and loads in flight: their leases."""
+        """How many saves and loads in flight lease it."""
         self.priority = 0
         self.prompt: Prompt | None = None
         self.key: Key | None = None
@@ -74,7 +74,7 @@ class PageIndex:
         return list(map(self.by_key[group].get, prompt.keys.pages(group, run)))
 
     def publish(self, prompt: Prompt, group: int, first: int, pages: Sequence[Page]) -> list[tuple[int, Page]]:
-        """List whole pages, from page `first` of a prompt on. Returns those that were there already, by position."""
+        """Index whole pages, from page `first` of a prompt on. Returns the pages that had those keys already."""
         add, tokens = self.by_key[group].setdefault, self._page_tokens[group]
         earlier, index, branches = [], first, True
         for key in prompt.keys.pages(group, range(first, first + len(pages))):
@@ -95,13 +95,13 @@ class PageIndex:
         return earlier
 
     def publish_tail(self, prompt: Prompt, page: Page, length: int) -> None:
-        """List the unfinished last page of `length` tokens, unless another page has all that it has."""
+        """Index the unfinished last page of `length` tokens, unless another page starts with the same tokens."""
         index, tokens = divmod(length, self._page_tokens[page.group])
         if self.partial and prompt.root and self.closest(prompt, page.group, index)[0] < tokens:
             page.prompt, page.index, page.tokens = prompt, index, tokens
             self._list_branch(prompt, page)
 
-    def withdraw(self, pages: Iterable[Page]) -> None:
+    def unpublish(self, pages: Iterable[Page]) -> None:
         by_key = self.by_key
         for page in pages:
             if page.key is not None:
