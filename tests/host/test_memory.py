@@ -1,9 +1,11 @@
+import contextlib
 import ctypes
 import gc
 import os
 import threading
 import weakref
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -104,6 +106,18 @@ def test_memory_is_first_touched_near_the_device(is_allowed):
     memory.settle()
     memory.close()
     assert (seen, os.sched_getaffinity(0)) == ([{max(ours)} if is_allowed else ours], ours)
+
+
+def test_pinning_leaves_the_driver_alone_most_of_the_time_but_only_while_there_are_copies(monkeypatch):
+    now, pinning = [100.0], Pinning()
+    monkeypatch.setattr("kvkeep.host.memory.time", SimpleNamespace(monotonic=lambda: now[0]))
+    assert pinning.pause_after(0.002) == 0
+    with contextlib.closing(HostMemory(MIB, pinning)) as memory:
+        memory.view(0, MIB, LimitedPinner())
+    assert 0.002 / (0.002 + pinning.pause_after(0.002)) < 0.02
+    assert pinning.pause_after(60) == 1
+    now[0] += 1
+    assert pinning.pause_after(0.002) == 0
 
 
 def test_memory_stays_mapped_for_as_long_as_it_is_pinned():

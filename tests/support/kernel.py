@@ -27,6 +27,7 @@ def interpret(monkeypatch, mode="staged"):
             memory.settle()
 
         monkeypatch.setattr(HostMemory, "reserve", reserve)
+        monkeypatch.setattr("kvkeep.host.memory._PAUSE", 0)
     copiers.choose_path(CPU, "kernel")
     return count_work(monkeypatch)
 

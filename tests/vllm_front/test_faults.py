@@ -3,7 +3,7 @@
 import pytest
 from vllm.v1.request import RequestStatus
 
-from kvkeep.integrations.vllm.pins import Pins
+from kvkeep.integrations.vllm.blocks import BlockLeases
 from kvkeep.tiers.disk import tier
 from tests.support.faults import Stall, flip, records
 from tests.vllm_front.engines import prompt
@@ -74,7 +74,7 @@ def test_blocks_that_a_save_reads_go_to_no_other_request(config, monkeypatch, ru
 
 
 def test_twin_without_pins_the_save_keeps_another_requests_bytes(config, monkeypatch):
-    monkeypatch.setattr(Pins, "pin", lambda *_: None)
+    monkeypatch.setattr(BlockLeases, "take", lambda *_: None)
     with pytest.raises(AssertionError, match="wrong bytes"):
         blocks_change_hands_in_mid_save(config, monkeypatch, "v1", abort)
 

@@ -59,6 +59,7 @@ class HeldPinner:
 
 @pytest.fixture
 def pinner(monkeypatch):
+    monkeypatch.setattr("kvkeep.host.memory._PAUSE", 0)
     pinner, original = HeldPinner(), SimulatedDevice.__init__
     monkeypatch.setattr(SimulatedDevice, "__init__", lambda *args, **options: original(*args, **options, pinner=pinner))
     return pinner

@@ -6,6 +6,7 @@ import pytest
 from vllm.config import SpeculativeConfig
 from vllm.v1.request import RequestStatus
 
+from kvkeep import operations
 from kvkeep.devices.simulated import SimulatedFence
 from tests.support.faults import records
 from tests.vllm_front.engines import prompt
@@ -126,3 +127,27 @@ def test_a_long_queue_is_looked_up_in_batches(config, disk):
         assert rig.scheduler.connector._scheduler._manager.open_lookups + rig.counts["lookups"] == 64
         rig.settle()
         assert (rig.counts["lookups"], all(request.is_finished() for request in requests)) == (100, True)
+
+
+def test_a_hit_from_ram_is_not_offered_back_before_its_first_token_but_lower_tiers_still_get_it(config, disk):
+    tokens = prompt(200)
+    with Rig(config, disk=disk) as rig:
+        rig.ask(tokens)
+        rig.forget()
+        for path in records(disk):
+            path.unlink()
+        operations.verify(disk=disk, repair=True)
+        request, stats = rig.add(tokens, new=4), rig.scheduler.connector._scheduler._manager.stats
+        rig.run_until(lambda: request.num_output_tokens)
+        assert (stats().job_seconds["save"].count, stats().jobs) == (2, 0)
+        rig.settle()
+    with Rig(config, disk=disk) as rig:
+        assert rig.ask(tokens) == 8
+
+
+def test_an_idle_step_does_not_wait_while_the_scheduler_has_results_to_read(config, monkeypatch):
+    monkeypatch.setattr("kvkeep.integrations.vllm.worker._IDLE_SECONDS", 3600)
+    with Rig(config, runner="async") as rig:
+        for computed in (200, 8):
+            assert rig.ask(prompt(200)) == computed
+            rig.forget()

@@ -35,7 +35,7 @@ _pipelines: dict[tuple[torch.device, str], Pipeline[torch.Tensor]] = {}
 
 
 class IndexCopier:
-    """Moves adjacent banks that share a device."""
+    """Moves adjacent banks that share an accelerator, with torch's indexing."""
 
     def __init__(self, banks: Sequence[Bank], page_bytes: int) -> None:
         self._device = banks[0].data.device

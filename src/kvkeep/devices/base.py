@@ -38,6 +38,8 @@ class Device(Protocol):
 
 
 class LayeredDevice(Device, Protocol):
+    """A device that can load a few layers at a time."""
+
     @property
     def overlaps(self) -> bool:
         """Whether it can compute at full speed while a copy runs."""

@@ -12,6 +12,8 @@ from kvkeep.host.memory import Bytes
 
 
 class CpuCopier:
+    """Moves banks that lie on the CPU."""
+
     def __init__(self, banks: Sequence[Bank], page_bytes: int) -> None:
         self._banks = [(bank, bank.data.numpy()) for bank in banks]
         self._page_bytes = page_bytes

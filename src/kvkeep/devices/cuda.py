@@ -37,6 +37,8 @@ _start, _stop = attrgetter("start"), attrgetter("stop")
 
 
 class CudaPinner:
+    """Registers host memory with CUDA, and records where one GPU's kernels find it."""
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
 

@@ -32,6 +32,8 @@ def sleep_until(event: torch.Event) -> None:
 
 
 class SideStream:
+    """A stream for copies, beside the model's."""
+
     def __init__(self, device: torch.device) -> None:
         # Each DMA waits for a few short kernels, which at the usual priority would queue behind a whole prefill's.
         self._stream: Any = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else torch.Stream(device)

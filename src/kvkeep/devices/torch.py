@@ -109,6 +109,8 @@ class TorchDevice:
 
 @dataclass(frozen=True)
 class TorchFence:
+    """An event on each accelerator that holds some of the pages."""
+
     device: TorchDevice
     events: Sequence[torch.Event]
 
@@ -118,7 +120,10 @@ class TorchFence:
 
     def wait(self, seconds: float) -> bool:
         if not all(map(is_reached, self.events)) and seconds > 0:
-            self._sleeper.join(min(seconds, threading.TIMEOUT_MAX))
+            try:
+                self._sleeper.join(min(seconds, threading.TIMEOUT_MAX))
+            except RuntimeError:  # Python may refuse new threads while the program exits.
+                _sleep_through(self.events)
         return all(map(is_reached, self.events))
 
     @functools.cached_property

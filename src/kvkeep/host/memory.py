@@ -23,7 +23,12 @@ Bytes = npt.NDArray[np.uint8]
 HUGE_PAGE = 2 << 20
 PIECE = 32 << 20
 """Memory is faulted in and pinned this much at a time."""
-PAUSE = 0
+
+_PAUSE = 63
+"""The driver may hold other threads' launches back while it pins. So while requests are being served, each call is
+followed by a pause this many times as long."""
+_SERVING_SECONDS = 1.0
+"""Requests count as being served for this long after a copy."""
 
 _NORESERVE = 0x4000
 _POPULATE_WRITE = 23
@@ -64,12 +69,13 @@ def fault_in(memory: Bytes) -> None:
 
 
 class Pinning:
-    """What the system has allowed so far, shared by all of a store's buffers so that it warns once."""
+    """Pins ranges in calls as large as the system allows. A store's buffers share one, so that it warns once."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._call_size = PIECE
         self._pinned = 0
+        self.last_copy = float("-inf")
 
     @property
     def is_refused(self) -> bool:
@@ -93,6 +99,10 @@ class Pinning:
                     self._pinned += size
                     address += size
         return done
+
+    def pause_after(self, seconds: float) -> float:
+        """How long to leave the driver alone after a call that took this long."""
+        return min(seconds * _PAUSE, max(self.last_copy + _SERVING_SECONDS - time.monotonic(), 0))
 
     def _warn(self, error: OSError) -> None:
         limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
@@ -122,8 +132,10 @@ class HostMemory:
 
     def view(self, offset: int, size: int, pinner: Pinner | None) -> Bytes:
         """A range to copy to or from. It is pinned soon, if it is not yet."""
-        if pinner is not None and offset + size > self._wanted:
-            self.reserve(offset + size, pinner)
+        if pinner is not None:
+            self._pinning.last_copy = time.monotonic()
+            if offset + size > self._wanted:
+                self.reserve(offset + size, pinner)
         return self._bytes[offset : offset + size]
 
     def reserve(self, end: int, pinner: Pinner | None) -> None:
@@ -135,8 +147,10 @@ class HostMemory:
         with self._lock:
             self._wanted = max(self._wanted, min(aligned(end, PIECE), len(self._bytes)))
             if self._thread is None and self._has_work():
-                self._thread = threading.Thread(target=self._pin, args=(pinner,), name="kvkeep-pin", daemon=True)
-                self._thread.start()
+                thread = threading.Thread(target=self._pin, args=(pinner,), name="kvkeep-pin", daemon=True)
+                with contextlib.suppress(RuntimeError):  # Python may refuse new threads while the program exits.
+                    thread.start()
+                    self._thread = thread
 
     def settle(self) -> None:
         """Wait until the pinning that has been asked for has ended."""
@@ -167,7 +181,7 @@ class HostMemory:
             if done := self._pinning.pin(pinner, piece.ctypes.data, len(piece)):
                 self._pins += [(pinner, address, size) for address, size in done]
                 _registered.add(self)
-            self._closing.wait((time.monotonic() - start) * PAUSE)
+            self._closing.wait(self._pinning.pause_after(time.monotonic() - start))
 
     def _next_piece(self) -> Bytes | None:
         with self._lock:

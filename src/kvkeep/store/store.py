@@ -148,7 +148,8 @@ class Store:
         if self._pid != os.getpid():
             return True
         if self._trace is not None:
-            self._trace.flush()
+            with uninterrupted():
+                self._trace.flush()
         with self._planning():
             saves = self._manager.saves()
         limit = max((save.seconds for save in saves), default=0)

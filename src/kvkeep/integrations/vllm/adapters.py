@@ -21,7 +21,7 @@ from kvkeep.integrations.vllm.messages import AdapterUse
 
 
 def adapter_digest(lora: Any) -> bytes | None:
-    """None if the files cannot be read, or change meanwhile."""
+    """A digest of an adapter's files, or None if they cannot be read or change meanwhile."""
     try:
         source = Path(os.path.expanduser(lora.lora_path))
         if not source.exists():
@@ -42,7 +42,7 @@ def _contents(paths: tuple[Path, ...], signature: str) -> bytes:
 
 
 class AdapterHasher:
-    """The scheduler's side. Even looking at the files happens on another thread."""
+    """Hashes adapters' files for the scheduler, on other threads."""
 
     def __init__(self) -> None:
         self._workers = ThreadPool("adapters", 2)
@@ -57,7 +57,7 @@ class AdapterHasher:
 
 
 class LoadedAdapters:
-    """A worker's side. vLLM tells connectors nothing about adapters, so this wraps the method that reads them."""
+    """The adapters that a worker has loaded. vLLM tells connectors nothing of them, so this wraps its loader."""
 
     def __init__(self) -> None:
         self._by_id: dict[int, tuple[bytes | None, set[bytes | None]]] = {}

@@ -1,4 +1,4 @@
-"""Turn vLLM's block tables into spans."""
+"""vLLM's blocks in the scheduler: its block tables as spans, and leases on the blocks that saves read."""
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby
@@ -10,6 +10,46 @@ from kvkeep.core.retention import State
 
 Tables = Sequence[Sequence[Any]]
 """For each group, a request's blocks. Block 0 stands in for those that the group has dropped or never had."""
+_SHARE = 4
+"""No new save starts while a quarter of the blocks is leased."""
+
+
+class BlockLeases:
+    """Keeps the blocks that a save reads out of vLLM's free list, whatever becomes of their request."""
+
+    def __init__(self, pool: Any) -> None:
+        self._pool = pool
+        self._held: dict[object, list[Any]] = {}
+        self.count = 0
+        self._reset = pool.reset_prefix_cache
+        pool.reset_prefix_cache = self._reset_despite_leases
+
+    @property
+    def has_room(self) -> bool:
+        return self.count < max(self._pool.num_gpu_blocks // _SHARE, 1)
+
+    def take(self, owner: object, numbers: Sequence[int]) -> None:
+        blocks = self._held[owner] = [self._pool.blocks[number] for number in numbers]
+        self._pool.touch(blocks)
+        self.count += len(blocks)
+
+    def release(self, owner: object) -> None:
+        blocks = self._held.pop(owner, [])
+        self._pool.free_blocks(reversed(blocks))  # As vLLM frees a request: its tail is evicted first.
+        self.count -= len(blocks)
+
+    def _reset_despite_leases(self) -> Any:
+        """Stands in for the pool's reset, which fails or raises if any block is in use, and has no hook before it.
+
+        Forgetting a leased block's hash harms no save.
+        """
+        for blocks in self._held.values():
+            self._pool.free_blocks(blocks)
+        try:
+            return self._reset()
+        finally:
+            for blocks in self._held.values():
+                self._pool.touch(blocks)
 
 
 def spans_to_load(layout: Layout, tables: Tables, held: int, length: int) -> list[Span]:

@@ -19,7 +19,7 @@ VLLM_VERSION = "0.33"
 
 
 def vllm_settings(**explicit: Any) -> Settings:
-    """Under vLLM there is no disk tier unless a folder is named."""
+    """The settings, with no disk tier unless a folder is named."""
     settings = load_settings(**explicit)
     return settings if settings.disk is not None else settings.model_copy(update={"disk": "off"})
 

@@ -24,7 +24,7 @@ logging.getLogger("kvkeep").parent = logging.getLogger("vllm")
 
 
 class KVKeepConnector(KVConnectorBase_V1, SupportsHMA):
-    """`kvkeep vllm-config` prints the configuration that selects it."""
+    """kvkeep as a KV connector. `kvkeep vllm-config` prints the configuration that selects it."""
 
     _scheduler: SchedulerSide
     _worker: WorkerSide
@@ -109,7 +109,7 @@ class KVKeepConnector(KVConnectorBase_V1, SupportsHMA):
             self._scheduler.receive(connector_output.kv_connector_worker_meta.results)
 
     def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, dict[str, Any] | None]:
-        """vLLM may free the blocks at once: those that a save still reads are pinned."""
+        """vLLM may free the blocks at once: those that a save still reads are leased."""
         return False, self._scheduler.finish(request)
 
     request_finished_all_groups = request_finished

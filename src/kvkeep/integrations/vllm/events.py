@@ -15,7 +15,7 @@ from kvkeep.store.tickets import Save
 
 
 class Publisher:
-    """Events name blocks by vLLM's own hashes, so that they line up with those of its GPU cache."""
+    """Turns the RAM tier's changes into events, under vLLM's own block hashes, as those of its GPU cache are."""
 
     def __init__(self, manager: Manager, layout: Layout, hash_tokens: int) -> None:
         self._ram_events = manager.watch_ram()

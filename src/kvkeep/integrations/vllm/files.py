@@ -28,7 +28,7 @@ def weight_files(source: Path) -> list[Path]:
 
 
 def signature(files: Sequence[Path]) -> str:
-    """Changes whenever a file does, without reading it: no program can set a file's ctime."""
+    """A digest of the files' metadata. It changes whenever one of them does: no program can set a file's ctime."""
     stats = [(path, path.stat()) for path in files]
     return digest(
         *(f"{path} {s.st_dev} {s.st_ino} {s.st_size} {s.st_mtime_ns} {s.st_ctime_ns}" for path, s in stats)

@@ -33,7 +33,7 @@ _MEDIA_SETTINGS = (
 
 
 def weights_digest(config: Any, metadata: Metadata) -> bytes | None:
-    """The ranks of a host each read a share. None, with a warning, if the files do not say what was loaded."""
+    """A digest of this rank's share of the weight files; None, with a warning, if they may not be what was loaded."""
     start = time.monotonic()
     models, drafting = [config.model_config], config.speculative_config
     if drafting is not None and (drafting.use_eagle() or drafting.uses_draft_model()):
@@ -118,5 +118,5 @@ def _backend(layer: Any) -> str:
 
 
 def _geometry(tensor: Any) -> tuple[object, ...]:
-    """Strides grow with the number of blocks in some layouts, so only their order counts."""
+    """A block's dtype, shape and order of strides. The strides themselves may grow with the number of blocks."""
     return tensor.dtype, tensor.shape[1:], sorted(range(1, tensor.ndim), key=tensor.stride)

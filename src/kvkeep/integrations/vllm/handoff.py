@@ -17,6 +17,8 @@ _TOKENS, _KEY, _HINTS = "kvkeep_tokens", "kvkeep_key", "kvkeep"
 
 
 class Handoff:
+    """Writes a producer's promises, and reads them on a consumer."""
+
     def __init__(self, role: str) -> None:
         self._role = role
         self._has_warned = False

@@ -10,7 +10,7 @@ from kvkeep.store.jobs import JobId, LoadJob, LookupJob, Result, SaveJob
 
 @dataclass(frozen=True)
 class Handshake(base.KVConnectorHandshakeMetadata):
-    """One rank, as it starts."""
+    """What a rank tells the scheduler about itself at the start."""
 
     fingerprint: bytes | None
     """Of all that decides this rank's bytes; None if its weights cannot be identified."""
@@ -46,6 +46,8 @@ class Orders(base.KVConnectorMetadata):
 
 @dataclass
 class Results(base.KVConnectorWorkerMetadata):
+    """The results that ranks send back with a step's output."""
+
     results: list[Result]
 
     def aggregate(self, other: "Results") -> "Results":

@@ -15,7 +15,7 @@ _METRICS = dict(metrics())
 
 
 class Meter:
-    """Knows which jobs are under way, and what vLLM has not been told yet."""
+    """Tracks the jobs in flight, and how much each counter has grown since vLLM last asked."""
 
     def __init__(self, manager: Manager) -> None:
         self._manager = manager
@@ -25,7 +25,7 @@ class Meter:
 
     @property
     def expects_results(self) -> bool:
-        """A save that is stuck in a dead disk holds no blocks, so past its deadline it is not waited for."""
+        """Whether any job is in flight. A save past its deadline is not counted, unless it still holds blocks."""
         now = time.monotonic()
         return any(not ticket.done or now < ticket.started + ticket.seconds for ticket in self._watched)
 
@@ -64,7 +64,7 @@ class Meter:
 
 @dataclass
 class Report(KVConnectorStats):
-    """`data` is what `Meter.take` returns."""
+    """The counters in vLLM's form, for its log. `data` is what `Meter.take` returns."""
 
     def reset(self) -> None:
         self.data: dict[str, Any] = {}
@@ -73,7 +73,7 @@ class Report(KVConnectorStats):
         return not self.data
 
     def aggregate(self, other: KVConnectorStats) -> "Report":
-        """This leaves both alone, since vLLM shows the same data to several loggers."""
+        """The sum of two reports. Both stay as they are, since vLLM shows them to several loggers."""
         sums = {
             part: dict(Counter(self.data.get(part, {})) + Counter(other.data.get(part, {})))
             for part in ("counts", "jobs", "seconds")
@@ -92,6 +92,8 @@ class Report(KVConnectorStats):
 
 
 class Exporter(KVConnectorPromMetrics):
+    """Adds reports to vLLM's Prometheus metrics."""
+
     def __init__(self, config: Any, types: Any, labels: list[str], values_by_engine: dict[int, list[object]]) -> None:
         super().__init__(config, types, labels, values_by_engine)
         classes = {"counter": self._counter_cls, "gauge": self._gauge_cls, "histogram": self._histogram_cls}

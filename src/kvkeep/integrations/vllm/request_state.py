@@ -21,6 +21,8 @@ _misread: set[str] = set()
 
 @dataclass(eq=False)
 class RequestState:
+    """One of vLLM's requests, with its keys and the progress of its lookup, load and saves."""
+
     request: Any
     adapter: Future[bytes | None] | None = None
     asked_at: float | None = None
@@ -41,10 +43,12 @@ class RequestState:
     load: Load | None = None
     saved: int = 0
     """The length up to which its blocks have been offered since it was last admitted."""
+    ram_hit: int = 0
+    """The length that it has loaded, if all of that came from RAM."""
     owes_prefix: bool = False
     """Whether its latest blocks were saved without marking the earlier ones as used."""
     is_behind: bool = False
-    """Whether its latest save was dropped for lack of pins. A run of such drops counts once."""
+    """Whether its latest save was dropped for lack of leases. A run of such drops counts once."""
     media: dict[int, bytes] = field(default_factory=dict)
 
     @property
@@ -76,7 +80,7 @@ def transfer_params(request: Any) -> dict[str, Any]:
 
 
 def _hints(request: Any) -> Hints:
-    """A connector cannot refuse a request. Unreadable hints may have been meant to keep it out of the tiers."""
+    """A request's hints. If they cannot be read it is not saved, since they may have been meant to say so."""
     try:
         return read_hints(transfer_params(request).get("kvkeep"))
     except SettingsError as error:

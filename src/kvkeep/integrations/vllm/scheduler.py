@@ -19,7 +19,6 @@ from kvkeep.integrations.vllm.events import Publisher
 from kvkeep.integrations.vllm.handoff import Handoff
 from kvkeep.integrations.vllm.messages import Handshake, Orders
 from kvkeep.integrations.vllm.metrics import Meter
-from kvkeep.integrations.vllm.pins import Pins
 from kvkeep.integrations.vllm.replicas import local_replicas
 from kvkeep.integrations.vllm.request_state import RequestState, start_request, transfer_params
 from kvkeep.settings import Settings
@@ -36,7 +35,7 @@ _POLL_SECONDS = 0.01
 
 
 class SchedulerSide:
-    """It is made when the ranks have sent their handshakes, and never waits for anything."""
+    """Plans lookups, loads and saves for vLLM's requests. It is made after the ranks' handshakes, and never waits."""
 
     def __init__(
         self, config: Any, cache_config: Any, kv_cache: Any, settings: Settings, ranks: Mapping[Any, Handshake]
@@ -55,12 +54,13 @@ class SchedulerSide:
         log.info("Each rank keeps up to %s in RAM, in chunks of %d tokens.", format_size(ram), self._chunk_tokens)
         self._trace = assembly.open_trace(settings)
         tiers = [name for name in shakes[0].tiers if all(name in shake.tiers for shake in shakes)]
+        self._has_tiers = bool(tiers)
         self._manager = assembly.make_manager(settings, ram=ram, tiers=tiers, trace=self._trace, ranks=len(shakes))
         self._namespace = digest("vllm 1", *(shake.fingerprint or os.urandom(32) for shake in shakes))
         self._label = str(config.model_config.model)
         self._timeout = settings.timeout
         self._kv_cache = kv_cache
-        self._pins = Pins(kv_cache.block_pool)
+        self._leases = blocks.BlockLeases(kv_cache.block_pool)
         self._hasher = AdapterHasher() if config.lora_config is not None else None
         media = config.model_config.multimodal_config
         # With both of its caches off, vLLM numbers media instead of hashing them.
@@ -131,13 +131,17 @@ class SchedulerSide:
         if self._has_states:
             state.states = {state.held + external, *(state.states or ())}
         if not request.num_computed_tokens:
-            state.saved = 0
+            state.saved = state.ram_hit = 0
         if external:
             spans = blocks.spans_to_load(self._layout, tables, state.held, state.held + external)
             # vLLM itself keeps the blocks until every rank has reported the load, also after an abort.
             state.load, job = self._manager.load(state.keys, spans, self._timeout / 2, external)
             self.meter.watch(state.load)
             self._orders.loads.append((request.request_id, job, state.adapter_use()))
+            if not state.held and state.load.ram_share == 1:
+                # Offering these blocks back would only delay the first token. Lower tiers get theirs at the end.
+                state.saved = state.ram_hit = external
+                state.owes_prefix = self._has_tiers
 
     def sources(self, request: Any, external: int) -> tuple[int, int, int]:
         """How many of a request's external tokens are to come from RAM, the disk and the pool."""
@@ -160,7 +164,7 @@ class SchedulerSide:
     def receive(self, results: Iterable[Result]) -> None:
         for result in results:
             if self._manager.receive(result) and isinstance(result, Released):
-                self._pins.unpin(result.job)
+                self._leases.release(result.job)
         if self.publisher is not None:
             self.publisher.collect()
         self.meter.collect()
@@ -226,7 +230,7 @@ class SchedulerSide:
         length = known - known % step
         if length <= state.saved and not states:
             return
-        if not self._pins.has_room:  # A later step offers what the request still holds then.
+        if not self._leases.has_room:  # A later step offers what the request still holds then.
             if not state.is_behind:
                 self._manager.drop_save(state.keys_to(length))
             state.is_behind = True
@@ -244,7 +248,8 @@ class SchedulerSide:
                 if state.states is not None and tokens <= request.num_prompt_tokens:
                     state.states.add(tokens)
         # A prefill takes few steps. A reply takes many, so its prefix is marked as used once more, at its end.
-        state.owes_prefix = state.saved > 0 and request.num_computed_tokens >= request.num_prompt_tokens
+        is_replying = request.num_computed_tokens >= request.num_prompt_tokens
+        state.owes_prefix = state.saved > 0 and (is_replying or state.saved == state.ram_hit)
         state.saved, state.is_behind = max(length, state.saved), False
         if spans:
             keys = state.keys_to(min(request.num_tokens, state.limit))
@@ -258,5 +263,5 @@ class SchedulerSide:
         if job is not None:
             self._orders.saves.append((state.request.request_id, job))
         if save.sources:
-            self._pins.pin(save.id, [number for source in save.sources for number in source.pages])
+            self._leases.take(save.id, [number for source in save.sources for number in source.pages])
         return save

@@ -27,7 +27,7 @@ def check_config(config: Any) -> None:
 
 
 def insist_on_recompute(config: Any) -> None:
-    """The scheduler reads the policy just after it has made its connector."""
+    """Make vLLM recompute after a failed load. It reads that policy just after it has made its connector."""
     if config.kv_transfer_config.kv_load_failure_policy != "recompute":
         log.warning("Using kv_load_failure_policy=recompute: a fault in a cache must not fail a request.")
         config.kv_transfer_config.kv_load_failure_policy = "recompute"
@@ -51,7 +51,7 @@ def retention(group: Any) -> Retention:
 
 
 def _retention(spec: Any) -> Retention:
-    """By exact type: a subclass may keep or attend to other tokens than its parent."""
+    """What a layer needs to continue, by its spec's exact type: a subclass may keep or attend to other tokens."""
     kind = type(spec)
     if getattr(spec, "non_causal", False):
         raise UnsupportedError(f"kvkeep does not support {kind.__name__} with non_causal attention")

@@ -29,6 +29,8 @@ _IDLE_SECONDS = 0.005
 
 
 class WorkerSide:
+    """Runs each step's orders on one rank, and collects their results for the scheduler."""
+
     def __init__(self, config: Any, cache_config: Any, settings: Settings) -> None:
         self._config = config
         self._copier = settings.copier
@@ -73,14 +75,14 @@ class WorkerSide:
         self._setup = setup_digest(self._config, self._layers, kv_caches)
 
     def handshake(self) -> Handshake:
-        """The weights have been hashed since this side was made, beside the rest of the start."""
+        """Describe this rank to the scheduler. It waits for the weights' hash, which runs beside the start."""
         assert self._device is not None
         weights = self._weights.result()
         sizes = tuple(group.page_bytes for group in self._device.layout.groups)
         return Handshake(weights and digest(weights, self._setup), sizes, self._ram, self._worker.resources.tier_names)
 
     def begin_step(self, orders: Orders) -> None:
-        """Lookups start before the forward pass, so that their answers can leave with its output."""
+        """Take a step's orders. Lookups start before the forward pass, so that their answers leave with its output."""
         self.start_saves()  # With a drafter, pipeline stages before the last are never asked to.
         self._mistrusted -= self._finished
         self._orders = copy.copy(orders)  # Its parts are replaced as they are done.
@@ -88,7 +90,7 @@ class WorkerSide:
             self._worker.look_up(job)
 
     def start_loads(self) -> None:
-        """The fence follows all earlier readers and writers of the blocks, zeroing included."""
+        """Start the step's loads, behind all earlier readers and writers of their blocks, zeroing included."""
         orders = self._orders
         if orders.loads:
             assert self._device is not None
@@ -104,7 +106,7 @@ class WorkerSide:
         orders.loads, orders.cancelled = [], []
 
     def start_saves(self) -> None:
-        """The fence follows the step's last writer, which is the drafter if there is one."""
+        """Start the step's saves, behind its last writer, which is the drafter if there is one."""
         orders = self._orders
         if self._adapters is not None:
             self._mistrusted.update(name for name, use in orders.adapters.items() if not self._adapters.confirms(use))
@@ -119,7 +121,7 @@ class WorkerSide:
         orders.saves, orders.adapters = [], {}
 
     def transfers(self, finished_requests: set[str]) -> KVConnectorTransferResults:
-        """A load is reported however it ended, since vLLM holds its request and its blocks until then."""
+        """The loads that have ended, failed ones too: vLLM holds their requests and blocks until it is told."""
         self._finished = finished_requests
         transfers = KVConnectorTransferResults()
         for result in self._arrivals():
@@ -150,10 +152,9 @@ class WorkerSide:
             self._adapters.close()
 
     def _arrivals(self) -> Iterator[Result]:
-        """An idle engine spins through empty steps, and would take the GIL and a core from the copies it waits for.
+        """The results so far. An idle step waits for one, since spinning would take the GIL from the copies.
 
-        With async scheduling, this step was planned before the last one's results were read, so it does not wait
-        if there were any.
+        It does not if the step before had any: with async scheduling, the scheduler has yet to read those.
         """
         with contextlib.suppress(queue.Empty):
             yield self._results.get(self._orders.is_idle and not self._has_just_reported, _IDLE_SECONDS)
