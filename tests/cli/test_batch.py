@@ -7,7 +7,7 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 from kvkeep.cli.console import MistakeError
-from kvkeep.cli.requests import MAX_LINE, Ask, read_requests
+from kvkeep.cli.inputs import MAX_LINE, BatchRequest, read_requests
 from tests.support.models import WORDS
 from tests.support.serving import alone
 
@@ -23,8 +23,8 @@ def results(out):
 
 
 def test_it_answers_prompts_and_messages_in_order_and_the_next_run_reuses_them(kvkeep, folder, monkeypatch):
-    monkeypatch.setattr("kvkeep.cli.progress._QUIET_SECONDS", 0)
-    monkeypatch.setattr("kvkeep.cli.progress._LINE_SECONDS", 0)
+    monkeypatch.setattr("kvkeep.cli.console._QUIET_SECONDS", 0)
+    monkeypatch.setattr("kvkeep.cli.console._LINE_SECONDS", 0)
     template = "w5 {{ messages[0]['content'] }}{% if add_generation_prompt %} w7{% endif %}"
     (folder / "model" / "chat_template.jinja").write_text(template)
     chat = {"messages": [{"role": "user", "content": "w9"}], "max_new_tokens": 1}
@@ -87,7 +87,10 @@ def test_a_mistake_is_one_line_and_status_2(kvkeep, folder, arguments, cause):
 def test_files_are_read_as_people_save_them(tmp_path, encoding, newline):
     text = newline.join(['{"prompt": "caf\u00e9\u2028"}', " ", "", '\ufeff{"prompt": "b", "max_new_tokens": 4.0}', ""])
     (tmp_path / "file").write_bytes(text.encode(encoding))
-    expected = [(1, None, Ask(prompt="caf\u00e9\u2028")), (4, None, Ask(prompt="b", max_new_tokens=4))]
+    expected = [
+        (1, None, BatchRequest(prompt="caf\u00e9\u2028")),
+        (4, None, BatchRequest(prompt="b", max_new_tokens=4)),
+    ]
     assert read_requests(tmp_path / "file") == expected
 
 
@@ -113,13 +116,13 @@ def test_files_are_read_as_people_save_them(tmp_path, encoding, newline):
 def test_what_is_wrong_with_a_line_is_named(tmp_path, line, cause):
     (tmp_path / "file").write_bytes(line + b'\n{"prompt": "fine"}')
     bad, fine = read_requests(tmp_path / "file")
-    assert cause in bad.ask
-    assert fine.ask == Ask(prompt="fine")
+    assert cause in bad.request
+    assert fine.request == BatchRequest(prompt="fine")
 
 
 def test_roles_parts_and_missing_ids_are_read_as_meant(tmp_path):
     (tmp_path / "file").write_text('{"id": NaN, "messages": [{"role": " User", "content": [{"text": "a"}]}]}')
-    assert read_requests(tmp_path / "file") == [(1, None, Ask(messages=[{"role": "user", "content": "a"}]))]
+    assert read_requests(tmp_path / "file") == [(1, None, BatchRequest(messages=[{"role": "user", "content": "a"}]))]
 
 
 def test_an_empty_file_is_a_mistake(tmp_path):
@@ -129,10 +132,10 @@ def test_an_empty_file_is_a_mistake(tmp_path):
 
 
 def test_a_line_beyond_the_limit_spoils_only_itself(tmp_path, monkeypatch):
-    monkeypatch.setattr("kvkeep.cli.requests.MAX_LINE", 20)
+    monkeypatch.setattr("kvkeep.cli.inputs.MAX_LINE", 20)
     lines = [json.dumps({"prompt": "a" * size}) for size in (6, 7, 200, 6, 100)]
-    asks = [line.ask for line in read_requests(tmp_path / write(tmp_path, *lines))]
-    fits, long = Ask(prompt="a" * 6), "it is longer than 20 characters"
+    asks = [line.request for line in read_requests(tmp_path / write(tmp_path, *lines))]
+    fits, long = BatchRequest(prompt="a" * 6), "it is longer than 20 characters"
     assert asks == [fits, long, long, fits, long]
 
 

@@ -6,9 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from kvkeep.bench import disk, hop, run
+from kvkeep.bench import disk, hop, suite
 from kvkeep.bench.geometries import GEOMETRIES
-from kvkeep.bench.large_file import Contest
 from kvkeep.devices.cpu import CpuCopier
 from kvkeep.tiers.disk import tier
 from tests.support.kernel import CPU, interpret
@@ -52,7 +51,7 @@ def test_json_has_every_hop_beside_its_limit_and_nothing_is_left(bench, folder, 
 
 def test_the_table_shows_a_miss_as_plainly_as_a_win(bench, monkeypatch):
     hops = [hop.Hop("fast", [8, 9, 7], [10, 10, 10], "a copy", 0.8), hop.Hop("slow", [1], [4], "a file", 0.8)]
-    monkeypatch.setattr("kvkeep.cli.bench.measure", lambda *_, **__: hops)
+    monkeypatch.setattr(suite, "measure", lambda *_, **__: hops)
     assert [" ".join(line.split()) for line in bench()[1].splitlines()[1:-1]] == [
         "fast 8.00 7.00-9.00 10.00 80% 80% met a copy",
         "slow 1.00 1.00-1.00 4.00 25% 80% missed a file",
@@ -67,7 +66,7 @@ def test_without_a_disk_only_ram_is_measured(bench):
 
 @pytest.mark.parametrize(("separate", "allocations"), [(False, 1), (True, 64)])
 def test_the_layouts_are_one_allocation_and_one_for_each_segment(separate, allocations):
-    work = run.Workload(GEOMETRIES["llama-3.1-8b"], 1, CPU, "auto", separate=separate)
+    work = suite.Workload(GEOMETRIES["llama-3.1-8b"], 1, CPU, "auto", separate=separate)
     assert len({segment.untyped_storage().data_ptr() for segment in work._segments}) == allocations
 
 
@@ -98,7 +97,7 @@ def test_a_pool_that_is_down_is_named_at_the_start(bench):
 
 
 def test_being_terminated_leaves_nothing(bench, folder, monkeypatch):
-    monkeypatch.setattr(disk.Contest, "next_round", lambda _: signal.raise_signal(signal.SIGTERM))
+    monkeypatch.setattr(disk.ThreadSweep, "next_round", lambda _: signal.raise_signal(signal.SIGTERM))
     assert bench()[0] != 0
     assert os.listdir(folder) == []
 
@@ -109,10 +108,10 @@ def test_a_slow_disk_gets_less_data(folder, monkeypatch):
 
 
 def test_the_limit_is_that_of_the_best_thread_count():
-    contest = Contest(lambda threads: 10 - abs(threads - 4))
+    sweep = disk.ThreadSweep(lambda threads: 10 - abs(threads - 4))
     for _ in range(4):
-        contest.next_round()
-    assert contest.winner() == (4, [10] * 4)
+        sweep.next_round()
+    assert sweep.best() == (4, [10] * 4)
 
 
 def test_bytes_that_did_not_arrive_are_an_error_and_not_a_figure(bench, monkeypatch):
@@ -151,7 +150,7 @@ def test_a_mistake_is_named(bench, arguments, cause):
 
 def test_a_disk_with_no_room_is_refused_at_the_start(bench, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1 << 20))
-    monkeypatch.setattr(run, "Workload", lambda *_, **__: pytest.fail("it has begun"))
+    monkeypatch.setattr(suite, "Workload", lambda *_, **__: pytest.fail("it has begun"))
     assert "has 1 MiB free" in bench()[2]
 
 

@@ -46,8 +46,8 @@ def test_the_answer_stops_at_the_end_of_the_context(kvkeep):
 
 
 def test_a_long_prefill_shows_progress_on_standard_error(kvkeep, monkeypatch):
-    monkeypatch.setattr("kvkeep.cli.progress._QUIET_SECONDS", 0)
-    monkeypatch.setattr("kvkeep.cli.progress._LINE_SECONDS", 0)
+    monkeypatch.setattr("kvkeep.cli.console._QUIET_SECONDS", 0)
+    monkeypatch.setattr("kvkeep.cli.console._LINE_SECONDS", 0)
     _, out, err = kvkeep("run", "model", WORDS, "--max-new-tokens", "3")
     assert re.findall(r"Reading tokens: (\d+) of 70", err) == ["23", "47", "70"]
     assert "Reading" not in out

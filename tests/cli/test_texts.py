@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from kvkeep.cli.console import MistakeError
-from kvkeep.cli.texts import join_prompt, read_text
+from kvkeep.cli.inputs import join_prompt, read_text
 
 TEXT = "Caf\u00e9 \u2603 \U0001f600\n\nline two\n"
 

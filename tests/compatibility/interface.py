@@ -13,10 +13,8 @@ from kvkeep.cli.app import app
 from kvkeep.engine.engine import Completion, EngineStats
 from kvkeep.integrations.transformers.attachment import Attachment
 from kvkeep.integrations.transformers.call import Report
-from kvkeep.operations.checks.finding import Finding
-from kvkeep.operations.clearing import Cleared
-from kvkeep.operations.survey import Kept, Status
-from kvkeep.operations.verification import Damage, Verification
+from kvkeep.operations.diagnosis import Finding
+from kvkeep.operations.maintenance import Cleared, Damage, Kept, Status, Verification
 from kvkeep.paged.scheduler import Request, Work
 from kvkeep.paged.sequence import Sequence
 from kvkeep.settings import Settings

@@ -5,7 +5,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from kvkeep.cli.console import MistakeError
-from kvkeep.cli.requests import Ask, read_requests
+from kvkeep.cli.inputs import BatchRequest, read_requests
 from tests.fuzz.effort import any_text, edits, fuzz, json_values
 
 GOOD = b'{"prompt": "last"}'
@@ -38,12 +38,12 @@ def check(lines):
     """Each line is a request that a tokenizer can take, or a complaint; either can be answered in strict JSON."""
     for line in lines:
         json.dumps([line.number, line.id], allow_nan=False)
-        if isinstance(line.ask, Ask):
-            assert bool(line.ask.prompt) != bool(line.ask.messages)
-            assert line.ask.max_new_tokens is None or line.ask.max_new_tokens > 0
-            json.dumps(line.ask.model_dump(), ensure_ascii=False).encode()
+        if isinstance(line.request, BatchRequest):
+            assert bool(line.request.prompt) != bool(line.request.messages)
+            assert line.request.max_new_tokens is None or line.request.max_new_tokens > 0
+            json.dumps(line.request.model_dump(), ensure_ascii=False).encode()
         else:
-            assert line.ask.strip()
+            assert line.request.strip()
 
 
 @fuzz
@@ -53,7 +53,7 @@ def check(lines):
 def test_a_line_spoils_only_itself(path, line):
     path.write_bytes(b"\n".join([GOOD, line, GOOD]))
     lines = read_requests(path)
-    assert lines[0].ask == lines[-1].ask == Ask(prompt="last")
+    assert lines[0].request == lines[-1].request == BatchRequest(prompt="last")
     check(lines)
 
 
@@ -65,5 +65,5 @@ def test_any_file_gives_requests_or_one_mistake(path, data):
         lines = read_requests(path)
     except MistakeError:
         return
-    assert any(isinstance(line.ask, Ask) for line in lines)
+    assert any(isinstance(line.request, BatchRequest) for line in lines)
     check(lines)

@@ -7,8 +7,7 @@ from unittest import mock
 
 import pytest
 
-from kvkeep.operations import doctor
-from kvkeep.operations.checks import gpu, memory, versions
+from kvkeep.operations import diagnosis, doctor
 from tests.support.kernel import interpret
 from tests.support.servers import Valkey
 
@@ -44,21 +43,21 @@ def test_a_problem_comes_with_its_fix_and_status_1(kvkeep):
 
 
 def test_ram_that_leaves_little(monkeypatch):
-    monkeypatch.setattr(memory, "available_memory", lambda: 10 << 20)
+    monkeypatch.setattr(diagnosis, "available_memory", lambda: 10 << 20)
     assert [finding("memory", ram=f"{size}MiB").level for size in (7, 9, 11)] == ["ok", "warning", "problem"]
 
 
 @pytest.mark.parametrize(("text", "level"), [("always [madvise] never", "ok"), ("always madvise [never]", "warning")])
 def test_huge_pages(monkeypatch, tmp_path, text, level):
     (tmp_path / "enabled").write_text(text)
-    monkeypatch.setattr(memory, "_HUGE_PAGES", tmp_path / "enabled")
+    monkeypatch.setattr(diagnosis, "_HUGE_PAGES", tmp_path / "enabled")
     assert finding("huge pages").level == level
 
 
 def test_pinning_is_tried_and_undone(monkeypatch):
     pinner = mock.Mock()
-    monkeypatch.setattr(gpu, "_has_gpu", lambda: True)
-    monkeypatch.setattr(gpu, "_cuda_pinner", lambda: pinner)
+    monkeypatch.setattr(diagnosis, "_has_gpu", lambda: True)
+    monkeypatch.setattr(diagnosis, "_cuda_pinner", lambda: pinner)
     assert finding("pinning", copier="torch").level == "ok"
     assert pinner.unpin.call_args_list == pinner.pin.call_args_list != []
     pinner.pin.side_effect = OSError("no")
@@ -76,12 +75,12 @@ def test_the_copier_in_use_is_named(monkeypatch):
         found = finding("copier", copier=setting)
         return found.level, found.detail.partition(":")[0]
 
-    monkeypatch.setattr(gpu, "_has_gpu", lambda: False)
+    monkeypatch.setattr(diagnosis, "_has_gpu", lambda: False)
     assert [copier("auto"), copier("kernel")] == [("ok", "torch"), ("problem", "copier")]
     interpret(monkeypatch)
     assert [copier("auto"), copier("kernel")] == [("ok", "torch"), ("ok", "kernel")]
     monkeypatch.setitem(sys.modules, "triton", None)
-    found = gpu._copier("auto", "cuda:0")
+    found = diagnosis._copier("auto", "cuda:0")
     assert (found.level, "Triton cannot be imported" in found.detail) == ("warning", True)
 
 
@@ -98,7 +97,7 @@ def test_a_file_in_place_of_the_folder():
 
 
 def test_records_that_others_can_reach(store, disk, monkeypatch):
-    monkeypatch.setattr("kvkeep.operations.checks.disk.filesystem", lambda _: "ext4")
+    monkeypatch.setattr("kvkeep.operations.diagnosis.filesystem", lambda _: "ext4")
     (disk / "kvkeep-records").chmod(0o755)
     assert os.system(finding("disk", disk=disk).fix.removeprefix("Run: ")) == 0
     assert finding("disk", disk=disk).level == "ok"
@@ -131,8 +130,8 @@ def test_refused_direct_io(disk, monkeypatch):
     ],
 )
 def test_versions(monkeypatch, package, version, name, level, words):
-    installed = versions._installed
-    monkeypatch.setattr(versions, "_installed", lambda asked: version if asked == package else installed(asked))
+    installed = diagnosis._installed
+    monkeypatch.setattr(diagnosis, "_installed", lambda asked: version if asked == package else installed(asked))
     found = finding(name)
     assert (found.level, words in found.detail) == (level, True)
 

@@ -137,7 +137,7 @@ def test_records_that_vanish_during_a_scan_are_passed_over(store, disk, monkeypa
 
 def test_long_work_shows_progress_and_reads_each_record_once(kvkeep, store, engine, monkeypatch):
     engine.save(store, sequence(16 * 15, 3))
-    for name in ("cli.progress._QUIET_SECONDS", "cli.progress._LINE_SECONDS"):
+    for name in ("cli.console._QUIET_SECONDS", "cli.console._LINE_SECONDS"):
         monkeypatch.setattr(f"kvkeep.{name}", 0)
     monkeypatch.setattr(scanning, "_BATCH", 2)
     _, out, err = kvkeep("verify", "--json")

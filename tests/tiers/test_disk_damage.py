@@ -132,7 +132,7 @@ def test_a_rebuild_that_runs_out_of_descriptors_or_memory_removes_no_record(disk
     filled(disk)
     remove_index(Folder(disk))
     with monkeypatch.context() as patch:
-        patch.setattr(recovery, "inspect", Mock(side_effect=OSError(code, os.strerror(code))))
+        patch.setattr(Folder, "read_header", Mock(side_effect=OSError(code, os.strerror(code))))
         Store(disk=disk, ram=0).close()
     with Store(disk=disk, ram=0) as store:
         assert Engine(FULL).fetch(store, TOKENS) == 64

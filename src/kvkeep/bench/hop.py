@@ -1,4 +1,4 @@
-"""One hop's timings, and the rounds that take them."""
+"""A hop is one step of the data's path, such as device to RAM. This holds its timings, and the tools to take them."""
 
 import statistics
 import time
@@ -45,7 +45,7 @@ def rate(size: int, work: Callable[[], object]) -> float:
 
 
 def rounds(seconds: float) -> Iterator[int]:
-    """At least one round, and more until `seconds` have passed."""
+    """Count rounds of measurement: at least one, and more until `seconds` have passed."""
     deadline = time.monotonic() + seconds
     for number in range(_MOST_ROUNDS):
         yield number

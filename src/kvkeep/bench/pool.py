@@ -1,19 +1,18 @@
-"""The hops to and from the pool. Their values have a prefix of their own, and are deleted after each round."""
+"""Time the hops to and from the pool. Their values have a prefix of their own, and are deleted after each round."""
 
 import contextlib
 import dataclasses
 import os
+import statistics
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from kvkeep.bench.hop import BenchError, Hop, rate, rounds
-from kvkeep.bench.workload import Workload, finish_saves
+from kvkeep.bench.workload import Workload, finish_saves, random_bytes
 from kvkeep.core.keys import Keys
-from kvkeep.host.memory import Bytes, allocate
+from kvkeep.host.memory import Bytes
 from kvkeep.host.pool_url import PoolUrl
 from kvkeep.settings import load_settings
 from kvkeep.tiers.base import Pages
@@ -28,8 +27,8 @@ _SECONDS = 10
 _THREADS = (1, 2, 4)
 
 
-class _Bare:
-    """Values of a record's size over the store's own sockets, with no checksum, pointer or device."""
+class _RawValkey:
+    """The pool's own limit: record-sized values over the store's sockets, with no checksum, pointer or device."""
 
     name = "bare SET and GET on sockets"
     target = 0.6
@@ -47,7 +46,7 @@ class _Bare:
             self._backend.get_into(name, value)
 
 
-class _BareMooncake(_Bare):
+class _RawMooncake(_RawValkey):
     name = "Mooncake's own batch calls"
     target = 0.8
 
@@ -70,15 +69,14 @@ class _BareMooncake(_Bare):
 
 
 def pool_hops(work: Workload, url: PoolUrl, settings: dict[str, Any]) -> list[Hop]:
-    """Writes go from the RAM tier to the pool, and reads end in host memory, verified."""
+    """Time writes from the RAM tier to the pool, and reads from the pool into host memory, verified."""
     prefix = f"{url.options.get('prefix', 'kvkeep')}:bench-{os.urandom(4).hex()}"
     url = dataclasses.replace(url, options={**url.options, "prefix": prefix})
     tier = open_pool(load_settings(pool=url, timeout=20))
     assert tier is not None
     (group,) = work.layout.groups
     step = min(group.cell_pages(work.layout.chunk_tokens(settings.get("chunk_tokens"))) * group.page_bytes, work.size)
-    noise = allocate(work.size)
-    np.random.default_rng(0).random(out=noise.view(np.float64))
+    noise = random_bytes(work.size)[: work.size]
     values = [noise[at : at + step] for at in range(0, work.size, step)]
     names = [f"{prefix}:{number}" for number in range(len(values))]
     rates: dict[tuple[str, int], list[float]] = {}
@@ -86,7 +84,7 @@ def pool_hops(work: Workload, url: PoolUrl, settings: dict[str, Any]) -> list[Ho
     def time(what: str, threads: int, move: Callable[[], object]) -> None:
         rates.setdefault((what, threads), []).append(rate(work.size, move))
 
-    def tidy(keys: Keys) -> None:
+    def delete_values(keys: Keys) -> None:
         tier.remove(Pages("0", keys.chain))
         tier.backend.delete(names)
 
@@ -94,7 +92,7 @@ def pool_hops(work: Workload, url: PoolUrl, settings: dict[str, Any]) -> list[Ho
         with contextlib.ExitStack() as stack:
             stack.callback(tier.close)
             tier.backend.check()
-            bare = (_BareMooncake if url.scheme == "mooncake" else _Bare)(tier.backend, names, values)
+            bare = (_RawMooncake if url.scheme == "mooncake" else _RawValkey)(tier.backend, names, values)
             writer = stack.enter_context(work.open_store(sequences=1, pool=url, **settings))
             reader = stack.enter_context(work.open_store(sequences=0, pool=url, **settings))
             threads = stack.enter_context(ThreadPoolExecutor(max(_THREADS)))
@@ -104,7 +102,7 @@ def pool_hops(work: Workload, url: PoolUrl, settings: dict[str, Any]) -> list[Ho
 
             for _ in rounds(_SECONDS):
                 with contextlib.ExitStack() as cleanup:
-                    cleanup.callback(tidy, keys := work.new_keys())
+                    cleanup.callback(delete_values, keys := work.new_keys())
                     for count in _THREADS:
                         time("write", count, partial(split, bare.write, count))
                         time("read", count, partial(split, bare.read, count))
@@ -119,7 +117,7 @@ def pool_hops(work: Workload, url: PoolUrl, settings: dict[str, Any]) -> list[Ho
         raise BenchError(f"cannot measure the pool at {url}: {error}") from None
 
     def hop(what: str) -> Hop:
-        count = max(_THREADS, key=lambda count: float(np.median(rates[what, count])))
+        count = max(_THREADS, key=lambda count: statistics.median(rates[what, count]))
         limit = f"{bare.name}, {count} thread{'s' * (count > 1)}"
         return Hop(f"pool_{what}", rates[what, 0], rates[what, count], limit, bare.target)
 

@@ -1,4 +1,4 @@
-"""The hops between the device and RAM."""
+"""Time the hops between the device and RAM, beside a flat copy."""
 
 import contextlib
 from functools import partial
@@ -17,7 +17,7 @@ _SECONDS = 7
 
 
 class _FlatCopy:
-    """As many bytes as a pass moves, in one block on each side."""
+    """The limit for these hops: one contiguous copy of as many bytes as the workload moves."""
 
     def __init__(self, work: Workload) -> None:
         self._work = work
@@ -44,7 +44,7 @@ class _FlatCopy:
 
 
 def ram_hops(work: Workload, settings: dict[str, Any]) -> list[Hop]:
-    """The tier is full before the first round, so each save evicts, and no round pays for fresh memory."""
+    """Time saves, loads and both at once. The tier is filled first, so each save evicts and no memory is fresh."""
     flat = _FlatCopy(work)
     target = 0.6 if flat.on_cpu else 0.9
     saves, loads = (Hop(name, [], [], flat.name, target) for name in ("device_to_ram", "ram_to_device"))

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from kvkeep.bench.hop import BenchError
+from kvkeep.core.extents import aligned
 from kvkeep.core.keys import Keys
 from kvkeep.core.layout import Layout
 from kvkeep.core.lease import Lease
@@ -15,7 +16,7 @@ from kvkeep.core.placement import Span
 from kvkeep.devices.base import Move
 from kvkeep.devices.torch import TorchDevice
 from kvkeep.host.limits import local_processes
-from kvkeep.host.memory import allocate
+from kvkeep.host.memory import Bytes, allocate
 from kvkeep.store.store import Store
 from kvkeep.store.tickets import Load, Save
 
@@ -95,12 +96,17 @@ class Workload:
             torch.accelerator.synchronize(self.where)
 
 
+def random_bytes(size: int) -> Bytes:
+    """Aligned host memory that no disk or server can compress."""
+    contents = allocate(aligned(size))
+    np.random.default_rng(0).random(out=contents.view(np.float64))
+    return contents
+
+
 def device_bytes(size: int, device: torch.device) -> torch.Tensor:
-    return (
-        torch.from_numpy(allocate(size))
-        if device.type == "cpu"
-        else torch.empty(size, dtype=torch.uint8, device=device)
-    )
+    if device.type == "cpu":
+        return torch.from_numpy(allocate(size))
+    return torch.empty(size, dtype=torch.uint8, device=device)
 
 
 def finish_saves(store: Store) -> None:

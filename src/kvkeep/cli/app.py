@@ -1,18 +1,42 @@
-"""The `kvkeep` program."""
+"""The `kvkeep` program. A command imports its frameworks only when it runs, so that the program starts quickly."""
 
+import json
 import logging
 import sys
+from typing import Annotated, Any
 
 import typer
 
-from kvkeep.cli.commands import bench, generate, operate, plan, vllm
-from kvkeep.cli.console import MistakeError, log_to_stderr
+from kvkeep.cli.batch import batch
+from kvkeep.cli.bench import bench
+from kvkeep.cli.console import LogHandler, MistakeError
+from kvkeep.cli.flags import with_settings
+from kvkeep.cli.operate import clear, doctor, status, verify
+from kvkeep.cli.plan import plan
+from kvkeep.cli.run import run
 from kvkeep.errors import SettingsError
 from kvkeep.host.pool_url import without_passwords
 
+
+@with_settings()
+def vllm_config(
+    settings: dict[str, Any],
+    role: Annotated[
+        str,
+        typer.Option(
+            metavar="NAME", help="kv_producer to only prefill, kv_consumer to decode what that has prefilled."
+        ),
+    ] = "kv_both",
+) -> None:
+    """Print the value for vLLM's --kv-transfer-config. Under vLLM, the disk tier is off unless --disk is given."""
+    from kvkeep.integrations.vllm.config import transfer_config
+
+    print(json.dumps(transfer_config(role, **settings)))
+
+
 app = typer.Typer(add_completion=False, no_args_is_help=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for commands in (generate, vllm, plan, bench, operate):
-    app.add_typer(commands.app)
+for command in (run, batch, vllm_config, plan, bench, status, verify, clear, doctor):
+    app.command()(command)
 
 
 @app.callback()
@@ -21,8 +45,10 @@ def kvkeep() -> None:
 
 
 def main() -> None:
-    """A user's mistake is one line and exit status 2."""
-    log_to_stderr(logging.getLogger("kvkeep"))
+    """Run the program. A user's mistake ends it with one line and exit status 2."""
+    log = logging.getLogger("kvkeep")
+    log.addHandler(LogHandler())
+    log.propagate = False
     try:
         sys.exit(app(prog_name="kvkeep", standalone_mode=False))
     except (MistakeError, SettingsError, ModuleNotFoundError) as error:

@@ -3,61 +3,79 @@
 import json
 import time
 from collections import deque
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
-from transformers import AutoModelForCausalLM, AutoTokenizer
+import typer
 
-from kvkeep.cli.console import MistakeError, stderr, write
-from kvkeep.cli.models import choose_device, choose_dtype, load, tokenize
-from kvkeep.cli.progress import Meter
-from kvkeep.cli.requests import Ask, Line
-from kvkeep.engine.engine import Completion, Engine
-from kvkeep.errors import UnsupportedError
+from kvkeep.cli.console import MistakeError, ProgressMeter, stderr, write
+from kvkeep.cli.flags import Device, Dtype, Model, with_settings
+from kvkeep.cli.inputs import Line, read_requests
+from kvkeep.errors import UnsupportedError, explaining_extras
+
+if TYPE_CHECKING:
+    from kvkeep.engine.engine import Completion
 
 
-def answer_all(
-    name: str, lines: list[Line], *, max_new_tokens: int, dtype: str, device: str, options: dict[str, Any]
-) -> bool:
-    """Returns whether every line was answered."""
-    place = choose_device(device)
-    precision = choose_dtype(dtype, place)
-    tokenizer = load(AutoTokenizer, name)
-    model = load(AutoModelForCausalLM, name, dtype=precision).to(place)
+@with_settings()
+def batch(
+    settings: dict[str, Any],
+    model: Model,
+    requests: Annotated[
+        Path, typer.Argument(help="JSON lines, each with a prompt or messages, and optionally id and max_new_tokens.")
+    ],
+    max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer, where a line gives none.")] = 256,
+    dtype: Dtype = "auto",
+    device: Device = "auto",
+    device_size: Annotated[str, typer.Option(metavar="SIZE", help="Device memory for KV pages.")] = "auto",
+    max_batch_size: Annotated[int, typer.Option(min=1, help="Requests in one step.")] = 8,
+    kv_dtype: Annotated[str, typer.Option(help="fp8 halves 16-bit KV, and changes the answers a little.")] = "auto",
+) -> None:
+    """Answer many requests greedily, in batches, and print one JSON line for each, in their order."""
+    lines = read_requests(requests)
+    with explaining_extras():
+        from kvkeep.cli.pretrained import Pretrained, tokenize
+        from kvkeep.engine.engine import Engine
+
+    pretrained = Pretrained(model, device, dtype)
+    tokenizer, loaded = pretrained.tokenizer(), pretrained.model()
+    options = {"device_size": device_size, "max_batch_size": max_batch_size, "kv_dtype": kv_dtype, **settings}
     try:
-        engine = Engine(model, **options)
+        engine = Engine(loaded, **options)
     except UnsupportedError as error:
-        raise MistakeError(f"cannot run {name} on pages: {error}") from None
+        raise MistakeError(f"cannot run {model} on pages: {error}") from None
+
+    def submit(line: Line) -> "Completion | str":
+        if isinstance(request := line.request, str):
+            return request
+        try:
+            tokens = tokenize(tokenizer, request.prompt or [message.model_dump() for message in request.messages or ()])
+            return engine.submit(tokens, request.max_new_tokens or max_new_tokens)
+        except ValueError as error:
+            return str(error)
+
     waiting = deque(lines)
     started: deque[tuple[Line, Completion | str]] = deque()
-    with engine, Meter("Requests") as meter:
-        report = _Report(tokenizer, len(lines), meter)
+    with engine, ProgressMeter("Requests") as meter:
+        printer = _Printer(tokenizer, len(lines), meter)
         while waiting or started:
-            while waiting and engine.pending < 2 * options["max_batch_size"]:
+            while waiting and engine.pending < 2 * max_batch_size:
                 line = waiting.popleft()
-                started.append((line, _submit(engine, tokenizer, line.ask, max_new_tokens)))
+                started.append((line, submit(line)))
                 if isinstance(problem := started[-1][1], str):
-                    report.refuse(line, problem)
-            report.advance(sum(completion.finish_reason is not None for completion in engine.step()))
+                    printer.refuse(line, problem)
+            printer.advance(sum(completion.finish_reason is not None for completion in engine.step()))
             while started and (isinstance(outcome := started[0][1], str) or outcome.finish_reason):
-                report.show(*started.popleft())
-    stderr.print(report.summary())
-    return not report.refused
+                printer.show(*started.popleft())
+    stderr.print(printer.summary())
+    if printer.refused:
+        raise typer.Exit(2)
 
 
-def _submit(engine: Engine, tokenizer: Any, ask: Ask | str, max_new_tokens: int) -> Completion | str:
-    if isinstance(ask, str):
-        return ask
-    try:
-        tokens = tokenize(tokenizer, ask.prompt or [message.model_dump() for message in ask.messages or ()])
-        return engine.submit(tokens, ask.max_new_tokens or max_new_tokens)
-    except ValueError as error:
-        return str(error)
+class _Printer:
+    """Prints each line's result and the progress, and keeps the totals for the summary."""
 
-
-class _Report:
-    """Results on standard output, and progress on standard error."""
-
-    def __init__(self, tokenizer: Any, total: int, meter: Meter) -> None:
+    def __init__(self, tokenizer: Any, total: int, meter: ProgressMeter) -> None:
         self.refused = 0
         self._tokenizer = tokenizer
         self._total = total
@@ -74,7 +92,7 @@ class _Report:
         self._done += requests
         self._meter(self._done, self._total)
 
-    def show(self, line: Line, outcome: Completion | str) -> None:
+    def show(self, line: Line, outcome: "Completion | str") -> None:
         result: dict[str, Any] = {"line": line.number, "id": line.id}
         if isinstance(outcome, str):
             result["error"] = outcome
@@ -86,7 +104,7 @@ class _Report:
             self._read += outcome.prompt_tokens
             self._reused += outcome.cached_tokens
             self._written += len(outcome.token_ids)
-        with self._meter.aside():
+        with self._meter.hidden():
             write(json.dumps(result) + "\n")
 
     def summary(self) -> str:

@@ -1,15 +1,27 @@
-"""Results on standard output; progress, logs and mistakes on standard error. No text is read as markup."""
+"""A command's output: results on standard output; progress, logs and mistakes on standard error, never as markup."""
 
+import contextlib
 import logging
+import os
 import sys
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Self
 
 from rich.console import Console
 
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
 stderr = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+_QUIET_SECONDS = 1.0
+"""Work that ends sooner shows nothing."""
+_LINE_SECONDS = 5.0
 
 
 class MistakeError(Exception):
-    """Something that the user can put right. The message is all that they see."""
+    """A user's mistake. The command prints its message as one line, and exits with status 2."""
 
 
 def write(text: str) -> None:
@@ -24,11 +36,57 @@ def write(text: str) -> None:
         raise MistakeError(f"cannot write the answer: {error.strerror}") from None
 
 
-class _Handler(logging.Handler):
+class LogHandler(logging.Handler):
+    """Prints log messages on standard error, above any progress bar."""
+
     def emit(self, record: logging.LogRecord) -> None:
         stderr.print(f"kvkeep: {self.format(record)}")
 
 
-def log_to_stderr(logger: logging.Logger) -> None:
-    logger.addHandler(_Handler())
-    logger.propagate = False
+class ProgressMeter:
+    """Call it with the work done and the total. It shows a bar on a terminal, and else a plain line now and then."""
+
+    def __init__(self, label: str) -> None:
+        self._label = label
+        self._due = time.monotonic() + _QUIET_SECONDS
+        self._bar: Progress | None = None
+
+    def __call__(self, done: int, total: int) -> None:
+        if self._bar is not None:
+            self._bar.update(self._bar.task_ids[0], completed=done, total=total)
+        elif time.monotonic() >= self._due:
+            self._due = time.monotonic() + _LINE_SECONDS
+            if stderr.is_terminal:
+                self._start_bar(done, total)
+            else:
+                stderr.print(f"{self._label}: {done:,} of {total:,}")
+
+    @contextlib.contextmanager
+    def hidden(self) -> Iterator[None]:
+        """Take the bar off the screen while results are printed there."""
+        bar = self._bar if os.isatty(1) else None
+        if bar is not None:
+            bar.stop()
+        yield
+        if bar is not None:
+            bar.start()
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.stop()
+            self._bar = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _start_bar(self, done: int, total: int) -> None:
+        from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+        label = TextColumn("{task.description}", markup=False)
+        columns = label, BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
+        self._bar = Progress(*columns, console=stderr, transient=True, redirect_stdout=False, refresh_per_second=4)
+        self._bar.add_task(self._label, completed=done, total=total)
+        self._bar.start()

@@ -1,4 +1,4 @@
-"""The settings as flags. They are taken as text, so that one model checks them, wherever they come from."""
+"""The arguments and flags that several commands share."""
 
 import functools
 import inspect
@@ -10,6 +10,11 @@ import typer
 from kvkeep.settings import Settings, load_settings
 
 Command = Callable[..., None]
+
+Model = Annotated[str, typer.Argument(help="A model's name on the Hugging Face Hub, or its folder.")]
+Dtype = Annotated[str, typer.Option(help="float32, bfloat16 or float16. auto: float32 on a CPU, else the model's own.")]
+Device = Annotated[str, typer.Option(help="A torch device. auto: the accelerator, if there is one.")]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 _METAVARS = {
     "ram": "SIZE",
@@ -27,7 +32,7 @@ _METAVARS = {
 def with_settings(*names: str) -> Callable[[Command], Command]:
     """Give a command the flags of these settings, or of all. It gets them as keywords in its `settings` parameter.
 
-    Mistakes show before it starts, and so before any slow import.
+    They are taken as text and checked by `Settings` before the command starts, and so before any slow import.
     """
     names = names or tuple(Settings.model_fields)
 

@@ -1,20 +1,24 @@
-"""Put the results of `kvkeep.operations` into words."""
+"""`kvkeep status`, `verify`, `clear` and `doctor`: print the results of `kvkeep.operations`."""
 
 import json
 import os
 import time
 from dataclasses import asdict
-from typing import Any
+from typing import Annotated, Any
 
-from kvkeep.cli.console import MistakeError, stderr, write
-from kvkeep.cli.progress import Meter
+import typer
+
+from kvkeep import operations
+from kvkeep.cli.console import MistakeError, ProgressMeter, stderr, write
+from kvkeep.cli.flags import Json, with_settings
 from kvkeep.host.sizes import format_size
-from kvkeep.operations import clear, doctor, status, verify
 
 
-def show_status(settings: dict[str, Any], as_json: bool) -> None:
-    with Meter("Reading records") as meter:
-        found = status(progress=meter, **settings)
+@with_settings("disk")
+def status(settings: dict[str, Any], as_json: Json = False) -> None:
+    """Show what the disk tier keeps, by model."""
+    with ProgressMeter("Reading records") as meter:
+        found = operations.status(progress=meter, **settings)
     cap = "" if found.cap is None else f"; its cap is {format_size(found.cap)}"
     absent = "" if os.path.exists(found.folder) else ", and does not exist yet"
     lines = [f"{found.folder} keeps {_amount(found.chunks, found.bytes)}{cap}{absent}."]
@@ -28,20 +32,33 @@ def show_status(settings: dict[str, Any], as_json: bool) -> None:
     _show(asdict(found), lines + _newer(found.newer_format), as_json)
 
 
-def show_verification(settings: dict[str, Any], repair: bool, as_json: bool) -> bool:
-    """Returns whether no damage remains."""
-    with Meter("Checking records") as meter:
-        found = verify(repair=repair, progress=meter, **settings)
+@with_settings("disk")
+def verify(
+    settings: dict[str, Any],
+    repair: Annotated[bool, typer.Option("--repair", help="Remove what is damaged.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Check every record in the disk tier. The exit status is 1 if damage remains."""
+    with ProgressMeter("Checking records") as meter:
+        found = operations.verify(repair=repair, progress=meter, **settings)
     lines = [f"{'Removed' if each.removed else 'Damaged'}: {each.path}: {each.cause}." for each in found.damage]
     lines.append(f"Checked {_amount(found.checked, found.bytes)} of {found.folder}: {found.damaged:,} damaged.")
     if not found.sound:
         lines.append("Remove what remains by hand." if repair else "`kvkeep verify --repair` removes the damage.")
     _show(asdict(found), lines + _newer(found.newer_format), as_json)
-    return found.sound
+    if not found.sound:
+        raise typer.Exit(1)
 
 
-def show_clearing(settings: dict[str, Any], model: str | None, yes: bool, as_json: bool) -> None:
-    meter = Meter("Records")
+@with_settings("disk")
+def clear(
+    settings: dict[str, Any],
+    model: Annotated[str | None, typer.Option(metavar="NAME", help="Only this model, as status names it.")] = None,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Remove the disk tier's records. Other files in its folder stay, and so does its cap."""
+    meter = ProgressMeter("Records")
 
     def confirm(folder: str, chunks: int) -> bool:
         meter.close()
@@ -55,13 +72,14 @@ def show_clearing(settings: dict[str, Any], model: str | None, yes: bool, as_jso
             return False
 
     with meter:
-        cleared = clear(model, confirm=None if yes else confirm, progress=meter, **settings)
+        cleared = operations.clear(model, confirm=None if yes else confirm, progress=meter, **settings)
     _show(asdict(cleared), [f"Removed {_amount(cleared.chunks, cleared.bytes)} from {cleared.folder}."], as_json)
 
 
-def show_findings(settings: dict[str, Any], as_json: bool) -> bool:
-    """Returns whether none of them is a problem."""
-    findings = doctor(**settings)
+@with_settings()
+def doctor(settings: dict[str, Any], as_json: Json = False) -> None:
+    """Check memory, pinning, the copier, the disk, the pool and versions. The exit status is 1 on a problem."""
+    findings = operations.doctor(**settings)
     width = max(len(finding.name) for finding in findings)
     lines = []
     for finding in findings:
@@ -70,7 +88,8 @@ def show_findings(settings: dict[str, Any], as_json: bool) -> bool:
             lines.append(f"{'':<7}  {'':<{width}}  Fix: {finding.fix}")
     healthy = all(finding.level != "problem" for finding in findings)
     _show({"ok": healthy, "findings": [asdict(finding) for finding in findings]}, lines, as_json)
-    return healthy
+    if not healthy:
+        raise typer.Exit(1)
 
 
 def _show(fields: dict[str, Any], lines: list[str], as_json: bool) -> None:
@@ -78,7 +97,7 @@ def _show(fields: dict[str, Any], lines: list[str], as_json: bool) -> None:
 
 
 def _printable(text: str) -> str:
-    """A model's label or a folder's name must not reach the terminal as a control sequence."""
+    """Escape control characters, which a model's label or a folder's name must not send to the terminal."""
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 

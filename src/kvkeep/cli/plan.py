@@ -1,74 +1,86 @@
-"""Read the arguments of `kvkeep plan`, show its progress, and print its results."""
+"""`kvkeep plan`: replay a trace, and show the hit rates as a table, as JSON or as a plot."""
 
 import json
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
-from kvkeep.cli.console import MistakeError, write
-from kvkeep.cli.progress import Meter
-from kvkeep.errors import UnsupportedError
+import typer
+
+from kvkeep.cli.console import MistakeError, ProgressMeter, write
+from kvkeep.cli.flags import Json
+from kvkeep.errors import UnsupportedError, explaining_extras
 from kvkeep.host.sizes import format_size, parse_size
-from kvkeep.planner import Outcome, Trace, TraceError, plot, replay, token_bytes
-from kvkeep.planner.replay import NAMES
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+    from kvkeep.planner import Outcome, Trace
 
 _BLOCKS = "1000,2000,5000,10000,20000"
 _SIZES = "4GiB,16GiB,64GiB,256GiB,1TiB,4TiB"
 _PICTURES = (".png", ".svg", ".pdf")
-"""Where standard error is no terminal, a plain line this often replaces the bar."""
+_MAX_TICKS = 8
 
 
-@dataclass(frozen=True)
-class Question:
-    trace: Path
-    blocks: str | None
-    sizes: str | None
-    model: str | None
-    dtype: str | None
-    policy: str | None
-    block_tokens: int | None
-    plot: Path | None
+def plan(
+    trace: Annotated[Path, typer.Argument(help="Requests in Mooncake's JSONL format, plain or gzipped.")],
+    blocks: Annotated[
+        str | None, typer.Option(metavar="N,N", help="Cache sizes in blocks. Default: 1000,2000,5000,10000,20000.")
+    ] = None,
+    sizes: Annotated[
+        str | None, typer.Option(metavar="SIZE,SIZE", help="Cache sizes in bytes, for --model. Default: 4GiB to 4TiB.")
+    ] = None,
+    model: Annotated[
+        str | None, typer.Option(metavar="NAME", help="A model's name, folder or config.json. No weights are read.")
+    ] = None,
+    dtype: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Of the KV: float32, bfloat16, float16, fp8. Default: the model's."),
+    ] = None,
+    policy: Annotated[
+        str | None, typer.Option(metavar="P,P", help="Any of lru, arc, adaptive, optimal. Default: all.")
+    ] = None,
+    block_tokens: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Tokens in a block. Default: what the trace says, or 512.")
+    ] = None,
+    plot: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Draw hit rate against size: PNG, SVG or PDF.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Replay a trace at several cache sizes, to see how much RAM and disk would pay."""
+    from kvkeep.planner import Trace, TraceError, replay, token_bytes
 
-
-def answer(question: Question, as_json: bool) -> None:
-    _check(question)
-    policies = _policies(question.policy)
-    in_bytes = question.model is not None and question.blocks is None
-    amounts = _sizes(question.sizes) if in_bytes else _blocks(question.blocks)
+    if blocks is not None and sizes is not None:
+        raise MistakeError("give --blocks or --sizes, not both")
+    for flag, value in (("--sizes", sizes), ("--dtype", dtype)):
+        if value is not None and model is None:
+            raise MistakeError(f"{flag} needs --model, which decides the bytes in a block")
+    figure = None if plot is None else _new_figure(plot)  # Before the replay, which may take minutes.
+    policies = _policies(policy)
+    in_bytes = model is not None and blocks is None
+    amounts = _sizes(sizes) if in_bytes else _blocks(blocks)
     try:
-        with Trace(question.trace, question.block_tokens) as trace:
+        with Trace(trace, block_tokens) as opened:
             block_bytes, labels = None, {}
-            if question.model is not None:
-                block_bytes = token_bytes(question.model, question.dtype) * trace.block_tokens
+            if model is not None:
+                block_bytes = token_bytes(model, dtype) * opened.block_tokens
                 if in_bytes and min(amounts) < block_bytes:
                     raise MistakeError(f"--sizes: one block of this model takes {format_size(block_bytes)}")
-                sizes = amounts if in_bytes else [amount * block_bytes for amount in amounts]
-                labels = {size // block_bytes: format_size(size) for size in sizes}
-            outcomes = replay(_with_progress(trace), labels or amounts, policies)
+                capacities = amounts if in_bytes else [amount * block_bytes for amount in amounts]
+                labels = {size // block_bytes: format_size(size) for size in capacities}
+            outcomes = replay(_with_progress(opened), labels or amounts, policies)
     except (TraceError, UnsupportedError) as error:
         raise MistakeError(str(error)) from None
-    write((_json(trace, outcomes, block_bytes) if as_json else _table(trace, outcomes, block_bytes, labels)) + "\n")
-    if question.plot is not None:
+    write((_json(opened, outcomes, block_bytes) if as_json else _table(opened, outcomes, block_bytes, labels)) + "\n")
+    if figure is not None and plot is not None:
+        _draw(figure, outcomes, trace.name, opened.block_tokens, labels)
         try:
-            plot.draw(outcomes, question.plot, question.trace.name, trace.block_tokens, labels)
+            figure.savefig(plot)
         except OSError as error:
-            raise MistakeError(f"--plot: cannot write {question.plot}: {error.strerror}") from None
-
-
-def _check(question: Question) -> None:
-    """Find mistakes before the replay, which may take minutes."""
-    if question.blocks is not None and question.sizes is not None:
-        raise MistakeError("give --blocks or --sizes, not both")
-    for flag, value in (("--sizes", question.sizes), ("--dtype", question.dtype)):
-        if value is not None and question.model is None:
-            raise MistakeError(f"{flag} needs --model, which decides the bytes in a block")
-    if question.plot is not None:
-        if question.plot.suffix.lower() not in _PICTURES:
-            raise MistakeError(f"--plot: {question.plot} must end in one of {', '.join(_PICTURES)}")
-        if not question.plot.parent.is_dir():
-            raise MistakeError(f"--plot: there is no folder {question.plot.parent}")
-        plot.new_figure()
+            raise MistakeError(f"--plot: cannot write {plot}: {error.strerror}") from None
 
 
 def _items(text: str) -> list[str]:
@@ -76,6 +88,8 @@ def _items(text: str) -> list[str]:
 
 
 def _policies(text: str | None) -> Sequence[str]:
+    from kvkeep.planner.replay import NAMES
+
     names = NAMES if text is None else _items(text.lower())
     for name in names:
         if name not in NAMES:
@@ -100,15 +114,15 @@ def _sizes(text: str | None) -> list[int]:
         raise MistakeError(f"--sizes: {error}. Example: 8GiB,64GiB") from None
 
 
-def _with_progress(trace: Trace) -> Iterator[list[int]]:
-    with Meter("Bytes replayed" if trace.size else "Requests replayed") as meter:
+def _with_progress(trace: "Trace") -> Iterator[list[int]]:
+    with ProgressMeter("Bytes replayed" if trace.size else "Requests replayed") as meter:
         for chain in trace:
             if not trace.requests % 64:
                 meter(*((trace.position, trace.size) if trace.size else (trace.requests, trace.requests)))
             yield chain
 
 
-def _json(trace: Trace, outcomes: Sequence[Outcome], block_bytes: int | None) -> str:
+def _json(trace: "Trace", outcomes: Sequence["Outcome"], block_bytes: int | None) -> str:
     results = [
         {
             "policy": outcome.policy,
@@ -123,7 +137,7 @@ def _json(trace: Trace, outcomes: Sequence[Outcome], block_bytes: int | None) ->
     return json.dumps({**totals, "block_tokens": trace.block_tokens, "block_bytes": block_bytes, "results": results})
 
 
-def _table(trace: Trace, outcomes: Sequence[Outcome], block_bytes: int | None, labels: dict[int, str]) -> str:
+def _table(trace: "Trace", outcomes: Sequence["Outcome"], block_bytes: int | None, labels: dict[int, str]) -> str:
     rows = [["Size" if block_bytes else "", "Blocks", "Policy", "Hit rate", "Prefill tokens saved"]]
     for outcome in sorted(outcomes, key=lambda outcome: outcome.blocks):
         size = labels.get(outcome.blocks, "")
@@ -133,3 +147,37 @@ def _table(trace: Trace, outcomes: Sequence[Outcome], block_bytes: int | None, l
     lines = ["  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True) if width) for row in rows]
     block = f"{trace.block_tokens:,} tokens" + (f", or {format_size(block_bytes)}" if block_bytes else "")
     return "\n".join([f"{trace.requests:,} requests, {trace.tokens:,} prompt tokens. A block is {block}.", "", *lines])
+
+
+def _new_figure(path: Path) -> "Figure":
+    if path.suffix.lower() not in _PICTURES:
+        raise MistakeError(f"--plot: {path} must end in one of {', '.join(_PICTURES)}")
+    if not path.parent.is_dir():
+        raise MistakeError(f"--plot: there is no folder {path.parent}")
+    with explaining_extras():
+        from matplotlib.figure import Figure
+    return Figure(figsize=(7, 4.4), dpi=150, layout="constrained")
+
+
+def _draw(
+    figure: "Figure", outcomes: Sequence["Outcome"], title: str, block_tokens: int, labels: dict[int, str]
+) -> None:
+    """Plot hit rate against size. `labels` names each count of blocks in bytes, or is empty."""
+    from kvkeep.planner.replay import NAMES, OPTIMAL
+
+    axes = figure.subplots()
+    for colour, policy in reversed(list(enumerate(NAMES))):
+        if points := sorted((each.blocks, 100 * each.hit_rate) for each in outcomes if each.policy == policy):
+            style = ("--", "grey") if policy == OPTIMAL else ("-", f"C{colour}")
+            axes.plot(*zip(*points, strict=True), marker="o", ms=4, ls=style[0], color=style[1], label=policy)
+    sizes = sorted({each.blocks for each in outcomes})
+    ticks = sizes[:: -(-len(sizes) // _MAX_TICKS)]
+    axes.set_xscale("log")
+    axes.set_xticks(ticks, [labels[size] if labels else f"{size:,}" for size in ticks])
+    axes.minorticks_off()
+    axes.set_xlabel("Cache size" if labels else f"Cache size, in blocks of {block_tokens:,} tokens")
+    axes.set_ylabel("Hit rate, % of prompt blocks")
+    axes.set_ylim(bottom=0)
+    axes.set_title(title.encode(errors="replace").decode(), parse_math=False)
+    axes.grid(alpha=0.3)
+    axes.legend()

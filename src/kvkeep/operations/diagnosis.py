@@ -1,14 +1,278 @@
-"""Find what would make kvkeep slow or useless on this host, and say how to put it right."""
+"""`doctor`: find what would make kvkeep slow or useless on this host, and say how to put it right.
 
-from typing import Any
+The checks leave nothing behind. They import numpy and torch only as they run, so that `status` starts quickly.
+"""
 
-from kvkeep.operations.checks.finding import Finding
-from kvkeep.settings import load_settings
+import contextlib
+import errno
+import fcntl
+import os
+import platform
+import re
+import resource
+import shlex
+import shutil
+import sqlite3
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib import metadata
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from kvkeep.core.extents import ALIGN
+from kvkeep.errors import SettingsError
+from kvkeep.host.filesystems import filesystem, nearest_existing, network_filesystem
+from kvkeep.host.limits import available_memory
+from kvkeep.host.sizes import enough, format_size
+from kvkeep.operations.scanning import record_names
+from kvkeep.settings import MIN_DISK_SIZE, Settings, load_settings
+from kvkeep.tiers.disk.folder import Folder
+
+if TYPE_CHECKING:
+    from kvkeep.host.memory import Pinner
+
+_HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage/enabled")
+_DRIVERS = "/dev/nvidiactl", "/dev/dxg", "/dev/kfd"
+_USE_LOCAL_DISK = "Set disk to a folder on a local disk, such as an NVMe drive."
+_REQUIREMENT = re.compile(r"([\w.-]+)(?:\[.*\])?>=([\d.]+); extra == .(?!dev)(\w+).")
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One check's result. A `warning` slows kvkeep or puts it at risk, a `problem` stops a part; both have a `fix`."""
+
+    name: str
+    level: Literal["ok", "warning", "problem"]
+    detail: str
+    fix: str = ""
 
 
 def doctor(**settings: Any) -> list[Finding]:
-    """Try the memory, the GPU, the disk tier, the pool and the versions that these settings would meet."""
-    from kvkeep.operations.checks import disk, gpu, memory, pool, versions  # Only here, since they are slow to import.
+    """Check the memory, the GPU, the disk tier, the pool and the installed versions against these settings."""
+    chosen, has_gpu = load_settings(**settings), _has_gpu()
+    return [
+        _ram_room(chosen.host_ram()),
+        _huge_pages(),
+        _pinning(_cuda_pinner() if has_gpu else None),
+        _copier(chosen.copier, "cuda" if has_gpu else "cpu"),
+        *_disk(chosen),
+        *_pool(chosen),
+        *_versions(),
+    ]
 
-    chosen = load_settings(**settings)
-    return [finding for area in (memory, gpu, disk, pool, versions) for finding in area.check(chosen)]
+
+def _ram_room(ram: int) -> Finding:
+    from kvkeep.host.memory import allocate
+
+    available = available_memory()
+    detail = f"The RAM tier may take {format_size(ram)}, and {format_size(available)} is available within all limits."
+    fix = f"Set ram to {enough(available // 4)} or less, or raise the memory limit of the host or container."
+    if ram > available:
+        return Finding("memory", "problem", f"{detail} The engine would be killed as the tier fills.", fix)
+    try:
+        allocate(ram)
+    except OSError as error:
+        fix = "Set a smaller ram, or lift `ulimit -v`; under vm.overcommit_memory=2, raise vm.overcommit_ratio."
+        return Finding("memory", "problem", f"The system refuses to map {format_size(ram)} ({error.strerror}).", fix)
+    if ram > available * 0.8:
+        return Finding("memory", "warning", f"{detail} That leaves little for an engine that has yet to start.", fix)
+    return Finding("memory", "ok", detail)
+
+
+def _huge_pages() -> Finding:
+    with contextlib.suppress(OSError):
+        if "[never]" not in _HUGE_PAGES.read_text():
+            return Finding("huge pages", "ok", "Transparent huge pages are on.")
+    detail = "Transparent huge pages are off, so the first use of memory is several times as slow."
+    return Finding("huge pages", "warning", detail, f"As root, on the host: echo madvise > {_HUGE_PAGES}")
+
+
+def _has_gpu() -> bool:
+    if not any(Path(driver).exists() for driver in _DRIVERS) or find_spec("torch") is None:
+        return False  # Importing torch to ask would take seconds.
+    import torch
+
+    return torch.cuda.is_available()
+
+
+def _cuda_pinner() -> "Pinner | None":
+    import torch
+
+    from kvkeep.devices.copiers import pinner_for
+
+    return pinner_for(torch.device("cuda"))
+
+
+def _pinning(pinner: "Pinner | None") -> Finding:
+    from kvkeep.host.memory import PIECE, allocate
+
+    soft = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+    limit = f"RLIMIT_MEMLOCK is {'unlimited' if soft == resource.RLIM_INFINITY else format_size(soft)}."
+    if pinner is None:
+        return Finding("pinning", "ok", f"There is no CUDA device, so nothing needs to be pinned. {limit}")
+    try:
+        piece = allocate(PIECE)
+        pinner.pin(piece.ctypes.data, PIECE)
+        pinner.unpin(piece.ctypes.data, PIECE)
+    except (OSError, RuntimeError) as error:
+        detail = f"CUDA could not pin {format_size(PIECE)} ({error}), so copies may be slower. {limit}"
+        fix = "Run `ulimit -l unlimited`; in Docker, pass --ulimit memlock=-1; in systemd, set LimitMEMLOCK=infinity."
+        return Finding("pinning", "warning", detail, fix)
+    return Finding("pinning", "ok", f"CUDA pinned {format_size(PIECE)}. {limit}")
+
+
+def _copier(setting: str, device: str) -> Finding:
+    """Name the copier that an engine would get, by starting it."""
+    if device == "cpu" and setting != "kernel":
+        return Finding("copier", "ok", "torch: there is no CUDA device for the kernel to run on.")
+    fix = "The kernel needs a GPU, the Triton that comes with its torch, a C compiler and Python's headers."
+    if find_spec("torch") is None:
+        return Finding("copier", "problem", "The kernel cannot run without torch.", fix)
+    import torch
+
+    from kvkeep.devices.copiers import choose_path
+
+    try:
+        path = choose_path(torch.device(device), setting)
+    except SettingsError as error:
+        return Finding("copier", "problem", f"{error}.", fix)
+    if path.name == "torch" and setting == "auto":
+        return Finding("copier", "warning", f"torch: {path.detail}.", fix)
+    return Finding("copier", "ok", f"{path.name}: {path.detail}.")
+
+
+def _disk(settings: Settings) -> list[Finding]:
+    """Check the folder, its free space and direct I/O. A folder that does not exist yet is judged by its parent."""
+    if settings.folder is None:
+        return [Finding("disk", "ok", "The disk tier is off.")]
+    folder = Folder(settings.folder)
+    if kind := network_filesystem(folder.root):
+        return [Finding("disk", "problem", f"{folder.root} is on a network file system ({kind}).", _USE_LOCAL_DISK)]
+    try:
+        place = nearest_existing(folder.records)
+        direct_io = _direct_io(place)
+        return [_folder(folder), _disk_room(folder, place, settings.disk_size), direct_io]
+    except OSError as error:
+        fix = _USE_LOCAL_DISK
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            fix = "Free some space there; `kvkeep clear` removes kvkeep's records."
+        elif isinstance(error, PermissionError):
+            fix = "Run as the folder's owner, or set disk to a folder that you can write to."
+        return [Finding("disk", "problem", f"{folder.root} cannot be used ({error.strerror}).", fix)]
+
+
+def _folder(folder: Folder) -> Finding:
+    kind = filesystem(folder.root) or "an unknown file system"
+    if kind in ("tmpfs", "ramfs"):
+        return Finding(
+            "disk", "warning", f"{folder.root} is on {kind}: it takes memory, until a reboot.", _USE_LOCAL_DISK
+        )
+    if not folder.records.exists():
+        return Finding("disk", "ok", f"{folder.root} is on {kind}, and will be set up when it is first used.")
+    if folder.records.stat().st_mode & 0o077:
+        detail = f"Other users may enter {folder.records}, and KV reveals the prompt."
+        return Finding("disk", "warning", detail, f"Run: chmod -R go= {shlex.quote(str(folder.records))}")
+    return Finding("disk", "ok", f"{folder.root} is on {kind}, and can be written to.")
+
+
+def _disk_room(folder: Folder, place: Path, explicit: int | None) -> Finding:
+    free, cap = shutil.disk_usage(place).free, explicit or folder.read_cap()
+    if cap is None:
+        return Finding("disk space", "ok", f"The cap will be a tenth of the {format_size(free)} that is free.")
+    room = free
+    for name in record_names(folder) if cap > free else ():
+        with contextlib.suppress(FileNotFoundError):
+            room += os.lstat(folder.record(name)).st_size
+    detail = f"The cap is {format_size(cap)}, and {format_size(free)} is free."
+    if cap <= room:
+        return Finding("disk space", "ok", detail)
+    fix = f"Set disk_size to {enough(max(room * 9 // 10, MIN_DISK_SIZE))} or less, or free some space."
+    return Finding("disk space", "warning", f"{detail} The disk would fill up before anything is evicted.", fix)
+
+
+def _direct_io(place: Path) -> Finding:
+    """Write a temporary file as the tier does, and see whether it bypassed the page cache."""
+    from kvkeep.host.memory import allocate
+    from kvkeep.tiers.disk.direct import write_all
+
+    with tempfile.TemporaryFile(dir=place, buffering=0) as file:
+        write_all(file.fileno(), [allocate(ALIGN)])
+        if fcntl.fcntl(file, fcntl.F_GETFL) & os.O_DIRECT:
+            return Finding("direct I/O", "ok", "Records bypass the page cache.")
+    detail = "The file system refuses direct I/O, so records pass through the page cache and take memory there."
+    return Finding("direct I/O", "warning", detail, "Set disk to a folder on ext4 or XFS.")
+
+
+def _pool(settings: Settings) -> Iterator[Finding]:
+    from kvkeep.tiers.remote.backend import RefusedError
+    from kvkeep.tiers.remote.opening import open_backend, patience_of
+
+    if (url := settings.pool) is None:
+        yield Finding("pool", "ok", "No pool is set.")
+        return
+    try:
+        with contextlib.closing(open_backend(url, patience_of(settings))) as backend:
+            backend.check()
+            advice = backend.advice()
+    except (SettingsError, ModuleNotFoundError) as error:  # Their messages say what to do.
+        yield Finding("pool", "problem", f"The client for {url} cannot start.", str(error))
+    except RefusedError as error:
+        fix = "Correct the pool URL, or the server's users and certificates."
+        yield Finding("pool", "problem", f"{url} refuses these settings: {error}.", fix)
+    except OSError as error:
+        fix = "Start the server, and check the URL's host and port and that this host may reach them."
+        yield Finding("pool", "problem", f"{url} is failing: {error}.", fix)
+    else:
+        yield Finding("pool", "ok", f"{url} answers.")
+        for text in advice:
+            detail, _, fix = text.rpartition(". ")
+            yield Finding("pool", "warning", f"{detail}.", fix)
+
+
+def _versions() -> Iterator[Finding]:
+    """Check the installed packages by their metadata, without importing them."""
+    from kvkeep.integrations.vllm.config import VLLM_VERSION
+
+    own = f"kvkeep {_installed('kvkeep') or 'from source'}"
+    yield Finding("versions", "ok", f"{own}, Python {platform.python_version()}, SQLite {sqlite3.sqlite_version}.")
+    for extra, needs in _extras().items():
+        yield _extra(extra, needs)
+    if version := _installed("vllm"):
+        if version.startswith(f"{VLLM_VERSION}."):
+            yield Finding("vllm", "ok", f"vllm {version}.")
+        else:
+            detail = f"This is vLLM {version}, and kvkeep supports {VLLM_VERSION}."
+            yield Finding("vllm", "problem", detail, f'Run: pip install "vllm=={VLLM_VERSION}.*"')
+
+
+def _extras() -> dict[str, dict[str, str]]:
+    """For each extra, its packages and their oldest versions, as kvkeep's own metadata has them."""
+    extras: dict[str, dict[str, str]] = {}
+    for line in (metadata.requires("kvkeep") if _installed("kvkeep") else None) or ():
+        if match := _REQUIREMENT.fullmatch(line):
+            extras.setdefault(match[3], {})[match[1]] = match[2]
+    return extras
+
+
+def _extra(extra: str, needs: dict[str, str]) -> Finding:
+    command = f'In kvkeep\'s folder, run: pip install ".[{extra}]"'
+    versions = {package: version for package in needs if (version := _installed(package))}
+    if len(versions) < len(needs):
+        return Finding(extra, "ok", f"This extra is not installed. {command}")
+    if old := [package for package in needs if _numbers(versions[package]) < _numbers(needs[package])]:
+        detail = " ".join(f"This is {name} {versions[name]}, and kvkeep needs {needs[name]} or later." for name in old)
+        return Finding(extra, "warning", detail, command)
+    return Finding(extra, "ok", ", ".join(f"{package} {version}" for package, version in versions.items()) + ".")
+
+
+def _installed(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _numbers(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)]

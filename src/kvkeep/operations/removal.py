@@ -14,7 +14,7 @@ _LOCK_SECONDS = 2.0
 
 
 def remove_files(folder: Folder, names: Sequence[bytes], progress: Progress | None = None) -> list[int]:
-    """Returns the size of each record that it removed."""
+    """Delete these records' files, and return the size of each one that was deleted."""
     sizes = []
     for done, name in enumerate(names, 1):
         with contextlib.suppress(FileNotFoundError, IsADirectoryError):
@@ -26,7 +26,7 @@ def remove_files(folder: Folder, names: Sequence[bytes], progress: Progress | No
     return sizes
 
 
-def forget(folder: Folder, names: Sequence[bytes]) -> None:
+def remove_from_index(folder: Folder, names: Sequence[bytes]) -> None:
     """Give the room of removed records back at once. If the index is out of reach, engines find out by themselves."""
     if not names or not folder.index.exists():
         return
@@ -62,7 +62,7 @@ def index_damage(folder: Folder) -> str | None:
 
 
 def remove_index(folder: Folder) -> None:
-    """Running engines notice, and the first of them builds a new one."""
+    """Delete the index. Running engines notice, and the first of them builds a new one."""
     with _locked(folder):
         for path in folder.index_files():
             remove(path)

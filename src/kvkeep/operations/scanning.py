@@ -11,11 +11,10 @@ from typing import Any, NamedTuple
 from kvkeep.errors import SettingsError
 from kvkeep.settings import load_settings
 from kvkeep.tiers.disk.folder import Folder
-from kvkeep.tiers.disk.inspection import inspect
 from kvkeep.tiers.record import Header, NewerFormatError, RecordError
 
 Progress = Callable[[int, int], object]
-"""Is told how many records are done, and how many there are."""
+"""A callback that gets the number of records done, and their total."""
 
 _THREADS = 4
 _BATCH = 64
@@ -49,6 +48,7 @@ def chosen_folder(settings: dict[str, Any]) -> Iterator[Folder]:
 
 
 def record_names(folder: Folder) -> list[bytes]:
+    """The names of a folder's records, sorted. A folder that does not exist has none."""
     try:
         return sorted(folder.record_names())
     except FileNotFoundError:
@@ -56,7 +56,7 @@ def record_names(folder: Folder) -> list[bytes]:
 
 
 def scan(folder: Folder, progress: Progress | None, *, whole: bool = False) -> Iterator[Scanned]:
-    """Each record that was there at the start and still is. Several threads read, since a cold disk answers late."""
+    """Yield each record's header, verified if `whole`. Several threads read ahead, since a cold disk is slow."""
     names = record_names(folder)
     ahead: deque[Future[list[Scanned]]] = deque()
     threads = ThreadPoolExecutor(_THREADS, "kvkeep-scan")
@@ -81,7 +81,7 @@ def _read(folder: Folder, names: list[bytes], whole: bool) -> list[Scanned]:
 
 def _outcome(folder: Folder, name: bytes, whole: bool) -> Header | RecordError:
     try:
-        return inspect(folder, name, whole=whole)
+        return folder.read_header(name, verify=whole)
     except RecordError as error:
         return error.with_traceback(None)
     except OSError as error:

@@ -1,6 +1,5 @@
 """Read a trace in Mooncake's format: a JSON object on each line, with `input_length` and `hash_ids`."""
 
-import codecs
 import contextlib
 import gzip
 import io
@@ -32,13 +31,12 @@ class Trace:
         self.path = os.fspath(path)
         self.requests = self.tokens = 0
         """What has been read so far."""
-        self._number = 0
+        self._line_number = 0
         with contextlib.ExitStack() as cleanup, self._reading():
             self._file = cleanup.enter_context(open(path, "rb"))
             self.size = os.fstat(self._file.fileno()).st_size
             data: Any = gzip.GzipFile(fileobj=self._file) if self._file.peek(2)[:2] == b"\x1f\x8b" else self._file
-            is_wide = data.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-            self._text = cleanup.enter_context(io.TextIOWrapper(data, "utf-16" if is_wide else "utf-8", "replace"))
+            self._text = cleanup.enter_context(io.TextIOWrapper(data, json.detect_encoding(data.peek(4)), "replace"))
             self._next = self._read()
             if self._next is None:
                 raise TraceError(f"{self.path} has no requests")
@@ -68,7 +66,7 @@ class Trace:
 
     def _read(self) -> dict[str, Any] | None:
         while line := self._text.readline(MAX_LINE + 1):
-            self._number += 1
+            self._line_number += 1
             if len(line) > MAX_LINE:
                 self._refuse(f"it is longer than {MAX_LINE:,} characters")
             if line := line.lstrip("\ufeff").strip():  # Files that were joined may each have brought a BOM.
@@ -111,13 +109,13 @@ class Trace:
         return value
 
     def _refuse(self, cause: str) -> NoReturn:
-        raise TraceError(f"{self.path}, line {self._number}: {cause}") from None
+        raise TraceError(f"{self.path}, line {self._line_number}: {cause}") from None
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:
         try:
             yield
         except (EOFError, zlib.error, gzip.BadGzipFile):
-            raise TraceError(f"{self.path} is damaged or cut short after line {self._number}") from None
+            raise TraceError(f"{self.path} is damaged or cut short after line {self._line_number}") from None
         except OSError as error:
             raise TraceError(f"cannot read {self.path}: {error.strerror}") from None

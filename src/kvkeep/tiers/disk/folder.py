@@ -11,16 +11,22 @@ import errno
 import fcntl
 import os
 import re
+import stat
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from kvkeep.tiers.record import Header, NewerFormatError, RecordError, check, head_size, parse
+
 _RECORD = re.compile(r"([0-9a-f]{32})\.safetensors")
 _PARTIAL = re.compile(r"([0-9a-f]{32})\.part")
 _CAP = re.compile(rb"[1-9]\d{6,18}\r?\n")
+_BLOCK = 1 << 20
 
 
 class Folder:
+    """The paths and file operations of one disk tier. It knows nothing of the index's contents."""
+
     def __init__(self, root: Path) -> None:
         self.root = root
         self.index = root / "kvkeep-index-1.sqlite"
@@ -66,8 +72,25 @@ class Folder:
         except BlockingIOError:  # A writer holds a lease on it, as it takes an evicted file over.
             return True
 
+    def read_header(self, name: bytes, *, verify: bool = False) -> Header:
+        """Read a record's header, and `verify` its checksum in bounded memory. Raises RecordError or OSError."""
+        with opened(self.record(name)) as fd:
+            status = os.fstat(fd)
+            if not stat.S_ISREG(status.st_mode):
+                raise RecordError("it is not a file")
+            os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_SEQUENTIAL if verify else os.POSIX_FADV_RANDOM)
+            head = os.pread(fd, head_size(os.pread(fd, 8, 0)), 0)
+            try:
+                header = None if verify else parse(head)
+            except NewerFormatError:  # Only the checksum tells that from a damaged format number.
+                header = None
+            header = header or check(head, status.st_size - len(head), _blocks(fd, len(head), status.st_size))
+        if header.name != name:
+            raise RecordError("it holds another record")
+        return header
+
     def read_cap(self) -> int | None:
-        """None if the file is missing, or is not as `write_cap` left it. A part of the number would evict too much."""
+        """The cap in bytes, or None if its file is missing or malformed: a truncated number would evict too much."""
         try:
             with opened(self._cap) as fd:
                 text = os.read(fd, 32)
@@ -76,7 +99,7 @@ class Folder:
         return int(text) if _CAP.fullmatch(text) else None
 
     def write_cap(self, cap: int) -> None:
-        """The cap has a file of its own, so that it outlives a damaged index. Call this under `locked`."""
+        """Record the cap, in a file of its own so that it outlives a damaged index. Call this under `locked`."""
         draft = self._incoming / "cap"
         remove(draft)
         with open(create_private(draft), "w") as file:
@@ -100,7 +123,7 @@ class Folder:
 
 @contextlib.contextmanager
 def opened(path: str | Path) -> Iterator[int]:
-    """A descriptor for reading. It does not block on whatever else may have taken a record's name."""
+    """Open a file for reading, without blocking if a pipe or a device has taken its name."""
     fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     try:
         yield fd
@@ -128,3 +151,9 @@ def _try_lock(fd: int) -> bool:
 
 def _names(folder: Path, pattern: re.Pattern[str]) -> set[bytes]:
     return {bytes.fromhex(match[1]) for entry in os.listdir(folder) if (match := pattern.fullmatch(entry))}
+
+
+def _blocks(fd: int, start: int, stop: int) -> Iterator[bytes]:
+    for offset in range(start, stop, _BLOCK):
+        yield os.pread(fd, _BLOCK, offset)
+    os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)  # A scan must not push the host's files out of memory.

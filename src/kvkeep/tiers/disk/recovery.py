@@ -7,7 +7,6 @@ from kvkeep.tiers.base import Ref
 from kvkeep.tiers.disk.database import Database
 from kvkeep.tiers.disk.folder import Folder, remove
 from kvkeep.tiers.disk.index import Index, Standing
-from kvkeep.tiers.disk.inspection import inspect
 from kvkeep.tiers.record import NewerFormatError, RecordError
 
 _BATCH = 256
@@ -48,7 +47,7 @@ def reconcile(folder: Folder, database: Database) -> None:
 def _adopt(folder: Folder, index: Index, name: bytes) -> None:
     path = folder.record(name)
     try:
-        header = inspect(folder, name)
+        header = folder.read_header(name)
     except NewerFormatError:
         index.add_foreign(Ref(name, os.path.getsize(path)))
     except (RecordError, OSError) as error:

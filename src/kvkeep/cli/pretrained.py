@@ -19,6 +19,35 @@ _DTYPES = {
 }
 
 
+class Pretrained:
+    """Loads the parts of one model, by its name or folder. The model's own code is never run."""
+
+    def __init__(self, name: str, device: str, dtype: str) -> None:
+        self.device = choose_device(device)
+        self._dtype = _choose_dtype(dtype, self.device)
+        self._name = name
+        if name.startswith(("/", ".", "~")):
+            self._name = str(Path(name).expanduser().absolute())
+            if not Path(self._name).is_dir():
+                raise MistakeError(f"there is no model folder {self._name}")
+        transformers.logging.disable_progress_bar()
+
+    def config(self) -> Any:
+        return self._load(transformers.AutoConfig).get_text_config(decoder=True)
+
+    def tokenizer(self) -> Any:
+        return self._load(transformers.AutoTokenizer)
+
+    def model(self) -> Any:
+        return self._load(transformers.AutoModelForCausalLM, dtype=self._dtype).to(self.device)
+
+    def _load(self, kind: Any, **options: Any) -> Any:
+        try:
+            return kind.from_pretrained(self._name, trust_remote_code=False, **options)
+        except Exception as error:  # A missing or broken model surfaces as many types, from several libraries.
+            raise MistakeError(f"cannot load the model {self._name}: {_cause(error)}") from None
+
+
 def choose_device(name: str) -> torch.device:
     if name == "auto":
         return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
@@ -29,7 +58,7 @@ def choose_device(name: str) -> torch.device:
     return torch.device(name)
 
 
-def choose_dtype(name: str, device: torch.device) -> torch.dtype | str:
+def _choose_dtype(name: str, device: torch.device) -> torch.dtype | str:
     if name == "auto":
         return torch.float32 if device.type == "cpu" else "auto"  # Most CPUs are slow at 16 bits.
     if name.lower() not in _DTYPES:
@@ -37,21 +66,8 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype | str:
     return _DTYPES[name.lower()]
 
 
-def load(kind: Any, name: str, **options: Any) -> Any:
-    """`kind.from_pretrained`. A model's own code is never run."""
-    if name.startswith(("/", ".", "~")):
-        name = str(Path(name).expanduser().absolute())
-        if not Path(name).is_dir():
-            raise MistakeError(f"there is no model folder {name}")
-    transformers.logging.disable_progress_bar()
-    try:
-        return kind.from_pretrained(name, trust_remote_code=False, **options)
-    except Exception as error:  # A missing or broken model surfaces as many types, from several libraries.
-        raise MistakeError(f"cannot load the model {name}: {_cause(error)}") from None
-
-
 def tokenize(tokenizer: Any, prompt: str | list[dict[str, Any]]) -> list[int]:
-    """Text as it is, or messages through the model's chat template. Raises ValueError if that cannot be."""
+    """Tokenize text as it is, or messages through the model's chat template. Raises ValueError if that fails."""
     text = prompt
     if isinstance(prompt, list):
         if not tokenizer.chat_template:

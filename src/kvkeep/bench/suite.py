@@ -39,7 +39,7 @@ def default_size(device: torch.device) -> int:
 
 
 def measure(layout: Layout, device: torch.device, size: int, **settings: Any) -> Iterator[Hop]:
-    """Each hop as soon as it is known. Keywords are the settings; a scratch folder is made in or near `disk`."""
+    """Yield each hop once it is measured. Keywords are the settings; a scratch folder is made in or near `disk`."""
     if size > (largest := _largest_size(device)):
         raise BenchError(f"there is memory for passes of at most {format_size(largest)}, not {format_size(size)}")
     chosen = load_settings(**settings)
@@ -63,7 +63,7 @@ def measure(layout: Layout, device: torch.device, size: int, **settings: Any) ->
 
 
 def _check_pool(url: PoolUrl, seconds: float) -> None:
-    """Its hops come last, and a mistake should not wait for them."""
+    """Fail at the start if the pool is unusable, since its hops are measured last."""
     with contextlib.closing(open_backend(url, seconds)) as backend:
         try:
             backend.check()

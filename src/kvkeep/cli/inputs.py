@@ -1,18 +1,21 @@
-"""Read a file of requests, one JSON object a line. A bad line spoils only itself."""
+"""Read the files that commands are given: text for `run`, and one JSON request a line for `batch`."""
 
+import contextlib
 import io
 import itertools
 import json
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from kvkeep.cli.console import MistakeError, stderr
-from kvkeep.cli.texts import encoding_of
+from kvkeep.host.sizes import format_size
 
+_MAX_BYTES = 64 << 20
+"""Of a text file: far beyond any model's context. Reading and tokenising more would only delay the refusal."""
 MAX_LINE = 16 << 20
 """Characters. That is about four million tokens."""
 _MAX_SKIPPED = 16
@@ -21,7 +24,35 @@ _MAX_ID_BRACKETS = 100
 _EXAMPLE = '{"prompt": "Once upon a time"}'
 
 
+def read_text(path: Path) -> str:
+    """Read UTF-8, or UTF-16 or UTF-32 with a byte order mark. Every kind of line ending becomes a newline."""
+    with _opened(path) as file:
+        data = file.read(_MAX_BYTES + 1)
+    if len(data) > _MAX_BYTES:
+        raise MistakeError(f"{path} is larger than {format_size(_MAX_BYTES)}, which is beyond any model's context")
+    encoding = json.detect_encoding(data)
+    try:
+        text = io.StringIO(data.decode(encoding), newline=None).read()
+    except UnicodeDecodeError as error:
+        raise MistakeError(f"{path} is not UTF-8 or UTF-16 text (see byte {error.start}); save it as UTF-8") from None
+    if "\0" in text or encoding.endswith(("-le", "-be")):  # With no mark, the byte order of prose is only a guess.
+        raise MistakeError(f"{path} is not text, or is UTF-16 with no byte order mark; save it as UTF-8")
+    return text
+
+
+def join_prompt(files: Sequence[Path], prompt: str) -> str:
+    """The files, then the prompt, with a blank line between them."""
+    if any("\ud800" <= character <= "\udfff" for character in prompt):
+        raise MistakeError("the prompt is not valid UTF-8")
+    text = "\n\n".join(filter(None, [*(read_text(path).rstrip("\n") for path in files), prompt]))
+    if not text.strip():
+        raise MistakeError("the prompt is empty")
+    return text
+
+
 class Message(BaseModel):
+    """One turn of a chat. Other fields go to the model's chat template as they are."""
+
     model_config = ConfigDict(extra="allow")
 
     role: str
@@ -30,7 +61,7 @@ class Message(BaseModel):
     @field_validator("role")
     @classmethod
     def _plain_role(cls, role: str) -> str:
-        """Templates take any role, and would quietly treat `User` as a stranger."""
+        """Normalise the role. Templates accept any, and would silently treat `User` as an unknown one."""
         plain = unicodedata.normalize("NFKC", role).strip().lower()
         if not plain.isidentifier():
             raise ValueError(f"{role!r} is not a role. Example: user")
@@ -46,20 +77,22 @@ class Message(BaseModel):
         return "\n".join(part["text"] for part in content)
 
     @model_validator(mode="after")
-    def _says_something(self) -> Self:
+    def _has_content(self) -> Self:
         if self.content is None and "tool_calls" not in (self.model_extra or {}):
             raise ValueError("a message needs content")
         return self
 
 
-class Ask(BaseModel):
+class BatchRequest(BaseModel):
+    """One request of a batch: a prompt or messages, and optionally the longest answer."""
+
     prompt: Annotated[str, Field(min_length=1)] | None = None
     messages: Annotated[list[Message], Field(min_length=1)] | None = None
     max_new_tokens: Annotated[int, Field(gt=0)] | None = None
 
     @field_validator("max_new_tokens", mode="before")
     @classmethod
-    def _no_flag(cls, value: object) -> object:
+    def _refuse_bool(cls, value: object) -> object:
         if isinstance(value, bool):
             raise ValueError("input should be a valid integer")
         return value
@@ -72,26 +105,33 @@ class Ask(BaseModel):
 
 
 class Line(NamedTuple):
-    """`ask` is the request, or what is wrong with it."""
+    """One line of a batch file. `request` is what it asks for, or a text that says what is wrong with it."""
 
     number: int
     id: Any
-    ask: Ask | str
+    request: BatchRequest | str
 
 
 def read_requests(path: Path) -> list[Line]:
-    try:
-        with path.open("rb") as file:
-            encoding = encoding_of(file.peek(4))
-            errors = "surrogateescape" if encoding == "utf-8-sig" else "replace"
-            lines = list(_parse(_split(io.TextIOWrapper(file, encoding, errors), path)))
-    except OSError as error:
-        raise MistakeError(f"cannot read {path}: {error.strerror}") from None
+    """Read a batch file. A bad line fails alone; a file with no usable line is a mistake."""
+    with _opened(path) as file:
+        encoding = json.detect_encoding(file.peek(4))
+        errors = "surrogateescape" if encoding.startswith("utf-8") else "replace"
+        lines = list(_parse(_split(io.TextIOWrapper(file, encoding, errors), path)))
     if not lines:
         raise MistakeError(f"{path} has no requests. Example of a line: {_EXAMPLE}")
-    if not any(isinstance(line.ask, Ask) for line in lines):
-        raise MistakeError(f"{path} has no usable request; line {lines[0].number}: {lines[0].ask}")
+    if not any(isinstance(line.request, BatchRequest) for line in lines):
+        raise MistakeError(f"{path} has no usable request; line {lines[0].number}: {lines[0].request}")
     return lines
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[io.BufferedReader]:
+    try:
+        with path.open("rb") as file:
+            yield file
+    except OSError as error:
+        raise MistakeError(f"cannot read {path}: {error.strerror}") from None
 
 
 def _split(file: io.TextIOWrapper, path: Path) -> Iterator[tuple[int, str | None]]:
@@ -109,7 +149,7 @@ def _split(file: io.TextIOWrapper, path: Path) -> Iterator[tuple[int, str | None
 
 
 def _parse(lines: Iterator[tuple[int, str | None]]) -> Iterator[Line]:
-    seen = {"id", *Ask.model_fields}
+    seen = {"id", *BatchRequest.model_fields}
     for number, line in lines:
         if line is None:
             yield Line(number, None, f"it is longer than {MAX_LINE:,} characters")
@@ -120,8 +160,8 @@ def _parse(lines: Iterator[tuple[int, str | None]]) -> Iterator[Line]:
         if isinstance(fields, str):
             yield Line(number, None, fields)
             continue
-        ask = _validate(fields)
-        for name in fields if isinstance(ask, Ask) else ():
+        request = _validate(fields)
+        for name in fields if isinstance(request, BatchRequest) else ():
             if name not in seen:
                 seen.add(name)
                 known = "prompt, messages, id and max_new_tokens"
@@ -130,7 +170,7 @@ def _parse(lines: Iterator[tuple[int, str | None]]) -> Iterator[Line]:
         if not isinstance(fields.get("id"), str) and label.count("[") + label.count("{") > _MAX_ID_BRACKETS:
             yield Line(number, None, "id: it is too deeply nested to copy to the result")
         else:  # Python reads NaN and Infinity, which other readers of the results would refuse.
-            yield Line(number, json.loads(label, parse_constant=lambda _: None), ask)
+            yield Line(number, json.loads(label, parse_constant=lambda _: None), request)
 
 
 def _decode(line: str) -> dict[str, Any] | str:
@@ -147,9 +187,9 @@ def _decode(line: str) -> dict[str, Any] | str:
     return fields if isinstance(fields, dict) else f"it is not one JSON object. Example: {_EXAMPLE}"
 
 
-def _validate(fields: dict[str, Any]) -> Ask | str:
+def _validate(fields: dict[str, Any]) -> BatchRequest | str:
     try:
-        return Ask.model_validate(fields)
+        return BatchRequest.model_validate(fields)
     except ValidationError as error:
         problem = error.errors()[0]
         cause = problem.get("ctx", {}).get("error") or problem["msg"].lower()

@@ -1,1 +1,0 @@
-"""The doctor's checks, by area. Each module has `check(settings)`, which yields findings and leaves nothing behind."""
