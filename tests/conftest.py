@@ -1,4 +1,3 @@
-import gc
 import importlib.util
 import os
 import signal
@@ -6,7 +5,10 @@ import signal
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.support.faults import freeze_heap
 from tests.support.servers import Valkey
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # Tests run side by side, and OpenMP's threads spin as they wait.
 
 collect_ignore = [] if importlib.util.find_spec("vllm") else ["vllm_front"]  # `make test` runs it in .venv-vllm.
 
@@ -32,9 +34,7 @@ def _own_environment(monkeypatch, tmp_path):
 @pytest.fixture
 def short_pauses():
     """For tests with short deadlines. With the frameworks loaded, one full garbage collection can outlast them."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
+    freeze_heap()
 
 
 @pytest.fixture
@@ -54,6 +54,10 @@ def disk(tmp_path):
 def valkey():
     with Valkey() as server:
         yield server
+
+
+def pytest_collection_finish():
+    freeze_heap()
 
 
 def pytest_runtest_setup(item):

@@ -1,6 +1,7 @@
 """Ways to stall the product, look at its folder, and run it in other processes."""
 
 import contextlib
+import gc
 import os
 import subprocess
 import sys
@@ -55,6 +56,12 @@ def flip(path, at):
 def make_newer(path):
     """As a later version might have written it. Raising the number alone would be damage."""
     path.write_bytes(path.read_bytes().replace(b'"format":"1"', b'"format":"2"').replace(b'"padding"', b'"stuffed"'))
+
+
+def freeze_heap():
+    """Spare later collections a walk through the frameworks' objects, which takes half a second."""
+    gc.collect()
+    gc.freeze()
 
 
 def eventually(condition, seconds=30):

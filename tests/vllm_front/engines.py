@@ -2,7 +2,9 @@
 
 import contextlib
 import gc
+import importlib
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 from vllm import LLM, SamplingParams
@@ -10,8 +12,10 @@ from vllm.config import KVTransferConfig
 from vllm.distributed import cleanup_dist_env_and_memory
 
 from kvkeep.integrations.vllm.config import transfer_config
+from tests.support.faults import freeze_heap
 from tests.support.models import VOCABULARY, tiny
 from tests.vllm_front.environment import ENGINE
+from tests.vllm_front.ranks import RankContext
 
 _WIDE = {"hidden_size": 128, "head_dim": 32, "num_hidden_layers": 4, "eos_token_id": 2, "initializer_range": 0.08}
 MODELS = {
@@ -47,18 +51,32 @@ class Answer(NamedTuple):
 
 
 @contextlib.contextmanager
+def _shortcuts():
+    """Most of an engine's start and end is full garbage collections, and new processes that import vLLM."""
+    importlib.import_module("tests.vllm_front.cpu_shim")  # Before any model's module.
+    with (
+        mock.patch.object(gc, "collect", return_value=0),
+        mock.patch("vllm.model_executor.models.registry._run_in_subprocess", lambda inspect: inspect()),
+        mock.patch("vllm.v1.executor.multiproc_executor.get_mp_context", RankContext),
+    ):
+        yield
+
+
+@contextlib.contextmanager
 def engine(model, settings=None, **options):
     """With `settings` it has the connector."""
     transfer = None if settings is None else KVTransferConfig(**transfer_config(timeout=30, **settings))
     defaults = {"max_model_len": 1024, "kv_cache_memory_bytes": 64 << 20, "block_size": 32, "skip_tokenizer_init": True}
-    llm = LLM(model, kv_transfer_config=transfer, **{**ENGINE, **defaults, **options})
+    with _shortcuts():
+        llm = LLM(model, kv_transfer_config=transfer, **{**ENGINE, **defaults, **options})
     try:
         yield llm
     finally:
-        llm.llm_engine.engine_core.shutdown()
-        del llm
-        cleanup_dist_env_and_memory()
-        gc.collect()
+        with _shortcuts():
+            llm.llm_engine.engine_core.shutdown()
+            del llm
+            cleanup_dist_env_and_memory()
+        freeze_heap()
 
 
 def ask(llm, tokens, new=4, salt=None, **options):

@@ -1,5 +1,6 @@
 """The real `LLM`, compared with one that has no connector."""
 
+import functools
 import json
 
 import pytest
@@ -15,18 +16,25 @@ pytestmark = pytest.mark.slow
 PROMPT = prompt(300)
 
 
-def cold_answers(model, **options):
-    with engine(model, **options) as llm:
-        first = ask(llm, PROMPT, new=60)
-        llm.reset_prefix_cache()
-        turn = PROMPT + first.tokens + prompt(9, 1)
-        return first, turn, ask(llm, turn)
+@pytest.fixture(scope="module")
+def reference(tmp_path_factory):
+    """For a family: a model's folder, its cold answer to `PROMPT`, the next turn, and its cold answer to that."""
+
+    @functools.cache
+    def compute(family):
+        model = save_model(tmp_path_factory.mktemp(family), family)
+        with engine(model) as llm:
+            first = ask(llm, PROMPT, new=60)
+            llm.reset_prefix_cache()
+            turn = PROMPT + first.tokens + prompt(9, 1)
+            return model, first, turn, ask(llm, turn)
+
+    return compute
 
 
 @pytest.mark.parametrize("family", MODELS)
-def test_a_round_trip_through_ram_a_restart_and_damage(family, tmp_path, disk):
-    model = save_model(tmp_path / "model", family)
-    first, turn, second = cold_answers(model)
+def test_a_round_trip_through_ram_a_restart_and_damage(family, reference, disk):
+    model, first, turn, second = reference(family)
 
     with engine(model, {"disk": disk, "chunk_tokens": 128}) as llm:
         for computed in (300, 12):
@@ -54,10 +62,8 @@ def test_a_round_trip_through_ram_a_restart_and_damage(family, tmp_path, disk):
         ("llama", "pipeline_parallel_size", 2),
     ],
 )
-def test_two_ranks_as_real_processes(family, parallel, shards, tmp_path, disk, monkeypatch):
-    model = save_model(tmp_path / "model", family)
-    first, turn, second = cold_answers(model)
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+def test_two_ranks_as_real_processes(family, parallel, shards, reference, disk):
+    model, first, turn, second = reference(family)
     settings, options = {"disk": disk, "chunk_tokens": 128}, {parallel: 2, "distributed_executor_backend": "mp"}
 
     with engine(model, settings, **options) as llm:
