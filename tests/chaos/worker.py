@@ -38,7 +38,7 @@ _SCALED = {
     # With their usual pauses, the tiers would rest through most of the faults.
     "tiers.health._FIRST_REST": 0.002,
     "tiers.health._LONGEST_REST": 0.02,
-    "tiers.pool.monitor._CHECK_SECONDS": 0.1,
+    "tiers.remote.monitor._CHECK_SECONDS": 0.1,
     # At their usual size, the policy's memories would take half of the campaign to fill, and hide a leak.
     "eviction.history._CAPACITIES": 2,
     "eviction.ranking._OPEN_REQUESTS": 64,
