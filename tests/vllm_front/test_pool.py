@@ -141,7 +141,8 @@ def test_two_servers_prefill_and_decode_through_the_examples_proxy_and_outlive_t
     def start(role):
         url = valkey.url.replace("//", "//:s3cret@")
         transfer = subprocess.check_output([BIN / "kvkeep", "vllm-config", "--role", role, "--pool", url], text=True)
-        return server(model, transfer, tmp_path / role, "--skip-tokenizer-init", "--block-size", "32")
+        options = "--skip-tokenizer-init", "--block-size", "32"
+        return server(model, transfer, tmp_path / role, *options, worker_process=False)
 
     def complete(tokens):
         body = {"prompt": tokens, "max_tokens": 4, "temperature": 0, "ignore_eos": True, "logprobs": 0}

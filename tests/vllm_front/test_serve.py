@@ -26,7 +26,8 @@ BIN = Path(sys.executable).parent
 
 
 @contextlib.contextmanager
-def server(model, transfer, log, *options, hash_seed="0"):
+def server(model, transfer, log, *options, hash_seed="0", worker_process=True):
+    """Without `worker_process` the worker runs in the scheduler's process, as it does on one GPU."""
     port = free_port()
     command = [BIN / "vllm", "serve", model, *options, "--host", "127.0.0.1", "--port", str(port), "--enforce-eager"]
     command += ["--dtype", "float32", "--max-model-len", "1024", "--kv-cache-memory-bytes", str(128 << 20)]
@@ -39,7 +40,7 @@ def server(model, transfer, log, *options, hash_seed="0"):
         transfer,
     ]
     variables = {"PYTHONHASHSEED": hash_seed, "VLLM_LOG_STATS_INTERVAL": "1", "VLLM_LOGGING_LEVEL": "INFO"}
-    environment = {**os.environ, **variables, "VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
+    environment = {**os.environ, **variables, "VLLM_ENABLE_V1_MULTIPROCESSING": str(int(worker_process))}
     with log.open("w") as output:
         process = subprocess.Popen(command, env=environment, stdout=output, stderr=output, start_new_session=True)
     try:
@@ -77,7 +78,7 @@ def test_hits_survive_a_restart_with_another_hash_seed_and_show_in_the_log_and_t
     assert json.loads(transfer)["kv_load_failure_policy"] == "recompute"
     log = tmp_path / "log"
 
-    with server(REAL_MODEL, transfer, log, hash_seed="1") as client:
+    with server(REAL_MODEL, transfer, log, hash_seed="1", worker_process=False) as client:
         complete(*client, first)
         eventually(lambda: metric(*client, "kvkeep_saved_bytes_total", tier="disk") == 384 * 46080)
 
