@@ -7,17 +7,22 @@ RIVALS := .venv-rivals/bin
 RIVALS_READY := .venv-rivals/.ready
 GPU_PYTHON ?= .venv-gpu/bin/python
 
-.PHONY: demo test check chaos lint servers bench hops rivals gpu has-gpu
+.PHONY: demo test test-main test-vllm check chaos lint servers bench hops rivals gpu has-gpu
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
 
-test: lint servers $(VLLM_READY)
-	$(BIN)/pytest
-	$(VLLM)/pytest tests/vllm_front
+test:
+	$(MAKE) --jobs 2 --keep-going --output-sync --no-print-directory test-main test-vllm
+
+test-main: lint servers
+	$(BIN)/pytest -n 2 --dist worksteal --durations 15
+
+test-vllm: $(VLLM_READY) servers
+	$(VLLM)/pytest tests/vllm_front --durations 5
 
 check: lint servers
-	$(BIN)/pytest -m "not slow" -n 2
+	$(BIN)/pytest -m "not slow" -n 2 --dist worksteal
 
 chaos: servers
 	FUZZ_EXAMPLES=10000 $(BIN)/pytest tests/fuzz -n 2 --timeout 0

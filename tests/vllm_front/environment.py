@@ -20,7 +20,8 @@ os.environ.update(
     PYTHONPATH=os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)])),
 )
 os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
-os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # `install.py` compiles nothing.
+sys.dont_write_bytecode = False
 
 ENGINE = {
     "dtype": "float32",

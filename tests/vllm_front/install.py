@@ -16,11 +16,15 @@ def pip(*arguments):
     subprocess.run([sys.executable, "-m", "pip", "--quiet", *arguments], check=True)
 
 
-pip("install", "--no-deps", VLLM)
+def install(*arguments):
+    """Most of these modules are never imported. `environment.py` has the others compiled at their first use."""
+    pip("install", "--no-compile", *arguments)
+
+
+install("--no-deps", VLLM)
 invalidate_caches()
 required = [line for line in metadata.requires("vllm") if "extra ==" not in line and not NEEDS_CUDA.match(line)]
-pip(
-    "install",
+install(
     "--no-warn-conflicts",
     TORCH,
     *required,
@@ -31,4 +35,4 @@ pip(
     ".[valkey]",
 )
 pip("uninstall", "--yes", "triton")  # vLLM would take its presence for working kernels.
-pip("install", "--no-deps", "--upgrade", "--target", f"{sys.prefix}/triton", TRITON)  # For the copy kernel's tests.
+install("--no-deps", "--upgrade", "--target", f"{sys.prefix}/triton", TRITON)  # For the copy kernel's tests.
