@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 import signal
@@ -58,6 +59,10 @@ def valkey():
 
 def pytest_collection_finish():
     freeze_heap()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # Or Triton reports its objects as leaks.
 
 
 def pytest_runtest_setup(item):
