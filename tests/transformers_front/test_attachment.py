@@ -14,7 +14,7 @@ from transformers import DynamicCache
 
 import kvkeep
 from kvkeep.devices.cpu import CpuCopier
-from kvkeep.integrations.transformers.prompts import read_prompts
+from kvkeep.integrations.transformers.inputs import read_batch
 from kvkeep.tiers.disk import tier
 from tests.support.faults import Stall, flip, records, run_python
 from tests.support.models import assert_as_cold, cache_of, generate, joined, log_probabilities, text, tiny
@@ -102,7 +102,7 @@ def test_inputs_are_read_whatever_the_default_device():
     model = tiny()
     arguments = {"cache": DynamicCache(config=model.config), "position_ids": torch.arange(100)[None]}
     with torch.device("meta"):  # It stands in for torch.set_default_device("cuda").
-        assert read_prompts(PROMPT, model.generation_config, arguments).pads == [0]
+        assert read_batch(PROMPT, model.generation_config, arguments).pads == [0]
 
 
 def test_inference_mode():
@@ -236,7 +236,7 @@ def test_a_load_that_stalls_is_recomputed(disk, monkeypatch, owner, name):
 
 
 def test_saves_are_dropped_while_earlier_calls_keep_too_much_memory(monkeypatch):
-    monkeypatch.setattr("kvkeep.integrations.transformers.saver._MAX_LINGERING", 1000)
+    monkeypatch.setattr("kvkeep.integrations.transformers.saver._MAX_RETAINED_BYTES", 1000)
     model = tiny()
     with kvkeep.attach(model, disk="off", timeout=30) as kept:
         with Stall(monkeypatch, CpuCopier, "to_host"):

@@ -7,7 +7,7 @@ import torch
 from transformers import DynamicCache
 
 import kvkeep
-from kvkeep.integrations.transformers.cache import KeptCache
+from kvkeep.integrations.transformers.managed_cache import ManagedCache
 from tests.support.models import (
     FAMILIES,
     KINDS,
@@ -150,10 +150,12 @@ def test_a_hit_is_bit_for_bit_plain_transformers_resumed_at_the_same_split(famil
     ],
 )
 def test_these_checks_would_notice_a_part_that_is_not_restored(family, part, monkeypatch):
-    model, prompt, resume = tiny(family), text(107), KeptCache.resume
+    model, prompt, resume = tiny(family), text(107), ManagedCache.resume
     with kvkeep.attach(model, disk="off"):
         cold = generate(model, prompt)
-        monkeypatch.setattr(KeptCache, "resume", lambda self, length: resume(self, length) or part(self.stock).zero_())
+        monkeypatch.setattr(
+            ManagedCache, "resume", lambda self, length: resume(self, length) or part(self.inner).zero_()
+        )
         with pytest.raises(AssertionError):
             assert_as_cold(generate(model, prompt), cold)
 

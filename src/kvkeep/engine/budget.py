@@ -10,7 +10,7 @@ from kvkeep.paged.torch_arena import free_memory
 
 
 def auto_size(layout: Layout, device: torch.device, batch: int, context: int, step: int) -> int:
-    """Enough for a full batch at the model's longest, within a quarter of free host or half of free device memory."""
+    """The default `device_size`: a full batch at the longest context, capped at a share of the free memory."""
     geometry = Geometry.plan(layout, 0)
     full = geometry.slabs_for([batch * pages for pages in peak_pages(layout, context, step)]) * geometry.slab_bytes
     return min(full, free_memory(device) // (4 if device.type == "cpu" else 2))

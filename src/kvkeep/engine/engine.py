@@ -9,15 +9,14 @@ import torch
 from kvkeep.core.hints import DEFAULT_PRIORITY, HintsLike
 from kvkeep.core.keys import Tokens
 from kvkeep.engine import budget
-from kvkeep.engine.planes import Workspace, page_layout
+from kvkeep.engine.paged_kv import Workspace, page_layout
 from kvkeep.engine.runner import Runner
 from kvkeep.engine.sampling import Sampler, choose
 from kvkeep.errors import PagesLostError, RequestTooLargeError, SettingsError, UnsupportedError
 from kvkeep.host.interrupts import uninterrupted
-from kvkeep.integrations.transformers.examiner import Examiner, generating_part
-from kvkeep.integrations.transformers.identity import context_length
+from kvkeep.integrations.transformers.identity import context_length, generating_part
+from kvkeep.integrations.transformers.probe import Prober
 from kvkeep.paged.cache import PagedCache, Saving, check_count, read_device_size
-from kvkeep.paged.geometry import Geometry
 from kvkeep.paged.prompt import token_array
 from kvkeep.paged.scheduler import LayeredScheduler, Request, Schedule, Work
 from kvkeep.store.metrics.stats import Stats, counter, gauge
@@ -49,6 +48,8 @@ class EngineStats(Stats):
 
 
 class _Job(NamedTuple):
+    """What the engine keeps for an unfinished request, beside the scheduler's `Request`."""
+
     completion: Completion
     sampler: Sampler
     stops: frozenset[int]
@@ -82,20 +83,20 @@ class Engine:
         self._requests: dict[Completion, Request] = {}
         self._cancelled: list[Completion] = []
         self._namespace: bytes | None = None
-        """Requests that are submitted together share one look at the model."""
-        self._store = Store(**settings)
+        """Kept until the next step, so that requests which are submitted together check the model once."""
         try:
-            self._examiner = Examiner(self._store.metadata)
-            identity, verdict = self._examiner.examine(self._model)
-            assert verdict.anatomy is not None
-            self._anatomy = anatomy = verdict.anatomy
+            with uninterrupted():
+                self._store = Store(**settings)
+            self._prober = Prober(self._store.metadata)
+            identity, spec, verdict = self._prober.check(self._model)
+            self._spec = spec
             if len(set(identity.devices)) > 1:
                 raise UnsupportedError("the model is spread over several devices, and Engine runs on one")
             config, device = self._model.config.get_text_config(decoder=True), self._model.device
             self._vocabulary = self._model.get_input_embeddings().weight.shape[0]
             # Past these limits, KV depends on how a prompt is cut into steps.
             self._context = min(filter(None, [context_length(config), identity.rope_limit, verdict.window_limit]))
-            layout = page_layout(anatomy, kv_dtype == "fp8")
+            layout = page_layout(spec, kv_dtype == "fp8")
             size = budget.auto_size(layout, device, batch, self._context, step) if size is None else size
             self._cache = PagedCache(
                 layout,
@@ -113,15 +114,16 @@ class Engine:
                 max_attended_tokens=max_attended_tokens,
                 schedule=schedule,
             )
-            geometry = Geometry.plan(layout, size)
+            geometry = self._cache.allocator.geometry
             tokens = budget.workspace_tokens(geometry, batch, self._context, step, max_attended_tokens)
-            workspace = Workspace(anatomy, self._cache, tokens, kv_dtype == "fp8")
+            workspace = Workspace(spec, self._cache, tokens, kv_dtype == "fp8")
             self._sizes = {"device_bytes": geometry.size, "workspace_bytes": workspace.size}
             # Llama 4 scales its queries by their column, not by their position.
             can_pad = not verdict.padding_refusal and not getattr(config, "attn_temperature_tuning", False)
-            self._runner: Runner | None = Runner(self._model, anatomy, self._cache, workspace, can_pad)
+            self._runner: Runner | None = Runner(self._model, spec, self._cache, workspace, can_pad)
         except BaseException:
-            self._store.close()
+            if hasattr(self, "_store"):
+                self._store.close()
             raise
 
     def generate(self, prompts: Iterable[Tokens], max_new_tokens: int = 256, **options: Any) -> list[Completion]:
@@ -165,7 +167,7 @@ class Engine:
         stop tokens unless given others. Raises RequestTooLargeError if it can never fit.
         """
         if not self._jobs or self._namespace is None:
-            self._namespace = self._examine()
+            self._namespace = self._current_namespace()
         sampler = Sampler(temperature, top_k, top_p, seed)
         if stop_token_ids is None:
             own = self._model.generation_config.eos_token_id
@@ -239,6 +241,19 @@ class Engine:
 
     def close(self) -> None:
         """Cancel unfinished requests, flush, and free the memory and the threads."""
+        try:
+            self._close()
+        except KeyboardInterrupt:  # It may have come between two steps, each of which can be repeated.
+            self._close()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _close(self) -> None:
         self._runner = None
         try:
             for completion in list(self._requests):
@@ -247,19 +262,12 @@ class Engine:
         finally:
             self._store.close()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def _examine(self) -> bytes:
+    def _current_namespace(self) -> bytes:
         """The model's namespace as it is now: its weights or adapters may have changed since the last request."""
         if self._runner is None:
             raise RuntimeError("this engine is closed")
-        identity, verdict = self._examiner.examine(self._model)
-        assert verdict.anatomy is not None
-        if verdict.anatomy.model_dump() != self._anatomy.model_dump():
+        identity, spec, _ = self._prober.check(self._model)
+        if spec.model_dump() != self._spec.model_dump():
             raise UnsupportedError("the model's cache has changed its dtype, shape or device; start a new Engine")
         return identity.namespace
 
@@ -277,7 +285,7 @@ class Engine:
         return [job.completion for work, job in zip(rows, jobs, strict=True) if work.samples]
 
     def _finish(self, completion: Completion, reason: Literal["stop", "length", "cancelled"]) -> bool:
-        """False if it had finished before."""
+        """End a request. False if it had finished before."""
         if completion not in self._requests:
             return False
         with uninterrupted():

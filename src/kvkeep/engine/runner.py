@@ -8,7 +8,6 @@ Rows are aligned on the right, as `generate` pads them, so the model builds its 
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -17,11 +16,10 @@ import numpy.typing as npt
 import torch
 from transformers import DynamicCache
 
-from kvkeep.engine.planes import Slots, Workspace
+from kvkeep.engine.paged_kv import Slots, Workspace
 from kvkeep.errors import UnsupportedError
-from kvkeep.integrations.transformers.anatomy import PAGE_TOKENS, Anatomy
-from kvkeep.integrations.transformers.cache import KeptCache
-from kvkeep.integrations.transformers.prompts import make_prompts
+from kvkeep.integrations.transformers.cache_spec import PAGE_TOKENS, CacheSpec, first_attended
+from kvkeep.integrations.transformers.inputs import make_batch
 from kvkeep.paged.cache import PagedCache
 from kvkeep.paged.scheduler import Work
 
@@ -31,21 +29,20 @@ _ACCELERATOR_PASS_PADDING = 1 << 16
 
 
 class Runner:
-    """Without `can_pad`, only rows of equal length share a pass."""
+    """Runs the model with its KV in the pages. Without `can_pad`, only rows of equal length share a pass."""
 
-    def __init__(self, model: Any, anatomy: Anatomy, cache: PagedCache, workspace: Workspace, can_pad: bool) -> None:
+    def __init__(self, model: Any, spec: CacheSpec, cache: PagedCache, workspace: Workspace, can_pad: bool) -> None:
         self._model = model
         self._config = model.config.get_text_config(decoder=True)
         self._is_eager = self._config._attn_implementation == "eager"
-        self._anatomy = anatomy
+        self._spec = spec
         self._workspace = workspace
         self._accepted = inspect.signature(type(model).forward).parameters
         self._padding = _PASS_PADDING.get(model.device.type, _ACCELERATOR_PASS_PADDING) if can_pad else 0
-        self._windows = [layers[0].window for layers in anatomy.attention_groups]
-        self._only_states = Anatomy(attention=(), states=anatomy.states, primed=anatomy.primed)
+        self._windows = [layers[0].window for layers in spec.attention_groups]
         self._states = [
             (state, cache.tensor(len(self._windows), at, state.tensor.dtype, state.tensor.shape))
-            for at, state in enumerate(anatomy.states)
+            for at, state in enumerate(spec.states)
         ]
 
     def passes(self, step: Sequence[Work]) -> Iterator[list[Work]]:
@@ -71,88 +68,73 @@ class Runner:
         ids = np.zeros(positions.shape, np.int64)
         for row, work in zip(ids, rows, strict=True):
             row[columns - work.stop :] = work.request.tokens[: work.stop]
-        prompts = make_prompts(torch.from_numpy(ids).to(device), pads, self._accepted)
-        stock = self._stock_cache(len(rows), past)
+        batch = make_batch(torch.from_numpy(ids).to(device), pads, self._accepted)
+        cache = self._placeholder_cache(len(rows), past)
         slots = [self._slots(rows, group, positions) for group in range(len(self._windows))]
-        pending = set(self._workspace.planes)
-        stock.update = partial(self._update, stock, slots, pending, columns, wait_for_layer)
+        pending = set(self._workspace.tensors)
+
+        def update(key_states: torch.Tensor, value_states: torch.Tensor, layer_idx: int, *_: Any, **__: Any) -> Any:
+            if layer_idx not in pending:
+                raise UnsupportedError(
+                    f"layer {layer_idx} of the model wrote to its cache in a way that was not expected"
+                )
+            pending.remove(layer_idx)
+            group, keys, values = self._workspace.tensors[layer_idx]
+            wait_for_layer(group, values.last_segment)
+            attended = keys.update(key_states, *slots[group]), values.update(value_states, *slots[group])
+            if self._is_eager:  # Its products would copy them anyway, and some models take views that need this.
+                attended = attended[0].contiguous(), attended[1].contiguous()
+            _set_layer(cache.layers[layer_idx], *attended, columns)
+            return attended
+
+        cache.update = update
         try:
             live = [int(work.sequence.table(len(self._windows))[0]) for work in rows if self._states]
             for state, pages in self._states if past else ():
-                state.of(stock).copy_(pages[live])
-            logits: torch.Tensor = prompts.run(self._model, stock, past, columns).logits[:, -1]
+                state.of(cache).copy_(pages[live])
+            logits: torch.Tensor = batch.run(self._model, cache, past, columns).logits[:, -1]
         finally:
-            del stock.update
+            del cache.update
         if pending:
             raise UnsupportedError(f"layer {min(pending)} of the model did not write to its cache")
         for state, pages in self._states:
-            pages[live] = state.of(stock)
+            pages[live] = state.of(cache)
         return logits
 
     def _fits(self, rows: list[Work]) -> bool:
         longest = rows[0]
         padding = sum(longest.start - work.start for work in rows)
         return padding * (longest.stop - longest.start) <= self._padding and all(
-            len(rows) * (longest.stop - _first_attended(window, longest.start)) <= room
+            len(rows) * (longest.stop - first_attended(window, longest.start)) <= room
             for window, room in zip(self._windows, self._workspace.tokens, strict=True)
         )
 
     def _slots(self, rows: Sequence[Work], group: int, positions: npt.NDArray[np.int64]) -> tuple[Slots, Slots]:
         """Where the new tokens go, and where all the attended ones are. Padding repeats a row's first token."""
-        attended = positions[:, _first_attended(self._windows[group], rows[0].start) :].clip(0)
+        attended = positions[:, first_attended(self._windows[group], rows[0].start) :].clip(0)
         pages = np.stack(
             [work.sequence.table(group)[row // PAGE_TOKENS] for work, row in zip(rows, attended, strict=True)]
         )
         both = torch.from_numpy(np.stack([pages, attended % PAGE_TOKENS])).to(self._model.device)
         return Slots(*both[:, :, rows[0].start - rows[0].stop :]), Slots(*both)
 
-    def _stock_cache(self, rows: int, past: int) -> Any:
+    def _placeholder_cache(self, rows: int, past: int) -> Any:
         """A cache that reports `past` tokens, and has no keys or values of its own."""
-        stock: Any = DynamicCache(config=self._config)
-        if past and self._states:
-            kept = KeptCache(self._only_states, stock, rows, past, past)
-            kept.resume(past)
-            kept.let_go()
-            stock = kept.stock
+        cache: Any = DynamicCache(config=self._config)
+        if past:
+            self._spec.create_states(cache, rows)
+            self._spec.resume_states(cache, past)
         blanks: dict[object, torch.Tensor] = {}
-        for layer in self._anatomy.attention:
+        for layer in self._spec.attention:
             if layer.keys not in blanks:
                 heads, width = layer.keys.shape
                 blank = torch.full((1, 1, 1, 1), torch.nan, dtype=layer.keys.dtype, device=layer.keys.device)
                 blanks[layer.keys] = blank.expand(rows, heads, past, width)
-            _show(stock.layers[layer.layer], blanks[layer.keys], blanks[layer.keys], past)
-        return stock
-
-    def _update(
-        self,
-        stock: Any,
-        slots: list[tuple[Slots, Slots]],
-        pending: set[int],
-        columns: int,
-        wait_for_layer: Callable[[int, int], None],
-        key_states: torch.Tensor,
-        value_states: torch.Tensor,
-        layer_idx: int,
-        *args: Any,
-        **kwargs: Any,
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        if layer_idx not in pending:
-            raise UnsupportedError(f"layer {layer_idx} of the model wrote to its cache in a way that was not expected")
-        pending.remove(layer_idx)
-        group, keys, values = self._workspace.planes[layer_idx]
-        wait_for_layer(group, values.last_segment)
-        attended = keys.update(key_states, *slots[group]), values.update(value_states, *slots[group])
-        if self._is_eager:  # Its products would copy them anyway, and some models take views that need this.
-            attended = attended[0].contiguous(), attended[1].contiguous()
-        _show(stock.layers[layer_idx], *attended, columns)
-        return attended
+            _set_layer(cache.layers[layer.layer], blanks[layer.keys], blanks[layer.keys], past)
+        return cache
 
 
-def _first_attended(window: int | None, past: int) -> int:
-    return 0 if window is None else max(past - window + 1, 0)
-
-
-def _show(layer: Any, keys: torch.Tensor, values: torch.Tensor, length: int) -> None:
+def _set_layer(layer: Any, keys: torch.Tensor, values: torch.Tensor, length: int) -> None:
     layer.keys, layer.values, layer.device, layer.is_initialized = keys, values, keys.device, True
     if hasattr(layer, "cumulative_length"):
         layer.cumulative_length = length

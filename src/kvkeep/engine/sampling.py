@@ -10,12 +10,12 @@ from transformers import LogitsProcessorList, TemperatureLogitsWarper, TopKLogit
 from kvkeep.errors import SettingsError
 from kvkeep.paged.cache import check_count
 
-_COLDEST = 1e-5
+_MIN_TEMPERATURE = 1e-5
 """Dividing by a lower temperature could overflow, and the result would be greedy anyway."""
 
 
 class Sampler:
-    """It has a generator of its own on the CPU, so a seed gives the same draws in any batch and on any device."""
+    """One request's sampling settings. Its generator is on the CPU, so a seed draws alike in any batch or device."""
 
     def __init__(self, temperature: float, top_k: int | None, top_p: float, seed: int | None) -> None:
         if not isinstance(temperature, int | float) or not 0 <= temperature < math.inf:
@@ -24,8 +24,8 @@ class Sampler:
             raise SettingsError(f"top_p: {top_p!r} is not a number above 0 and up to 1. Example: 0.9")
         if seed is not None and not (isinstance(seed, int) and 0 <= seed < 1 << 64):
             raise SettingsError(f"seed: {seed!r} is not a whole number from 0 to 2**64 - 1. Example: 7")
-        self.is_greedy = temperature < _COLDEST
-        self._warpers = LogitsProcessorList([TemperatureLogitsWarper(max(float(temperature), _COLDEST))])
+        self.is_greedy = temperature < _MIN_TEMPERATURE
+        self._warpers = LogitsProcessorList([TemperatureLogitsWarper(max(float(temperature), _MIN_TEMPERATURE))])
         if top_k is not None:
             self._warpers.append(TopKLogitsWarper(check_count("top_k", top_k)))
         if top_p < 1:

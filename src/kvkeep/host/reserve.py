@@ -6,6 +6,7 @@ import weakref
 import numpy as np
 
 from kvkeep.core.extents import Extents
+from kvkeep.host.interrupts import uninterrupted
 from kvkeep.host.memory import HUGE_PAGE, Bytes, allocate, fault_in
 
 
@@ -22,8 +23,10 @@ class Reserve:
     def warm(self, size: int) -> None:
         """Fault in the first `size` bytes in the background, once."""
         if self._warming is None and size:
-            self._warming = threading.Thread(target=self._fault_in, args=(size,), name="kvkeep-reserve", daemon=True)
-            self._warming.start()
+            thread = threading.Thread(target=self._fault_in, args=(size,), name="kvkeep-reserve", daemon=True)
+            with uninterrupted():
+                thread.start()
+                self._warming = thread
 
     def take(self, size: int) -> Bytes:
         """Bytes with any contents: from the stock if there is room, else fresh."""
@@ -50,5 +53,5 @@ class Reserve:
             self._warming.join()
 
     def _fault_in(self, size: int) -> None:
-        for start in range(0, size, HUGE_PAGE):
+        for start in range(0, min(size, len(self._bytes)), HUGE_PAGE):
             fault_in(self._bytes[start : min(start + HUGE_PAGE, size)])

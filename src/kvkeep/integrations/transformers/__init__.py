@@ -1,1 +1,1 @@
-"""The fronts for transformers: `attach` for its own `generate`, and `Engine` for batches on pages."""
+"""`attach`, which caches transformers' own `generate`, and the model checks that `Engine` shares with it."""

@@ -20,11 +20,13 @@ from kvkeep.core.keys import check_text
 from kvkeep.core.layout import check_chunk_tokens
 from kvkeep.devices.copiers import choose_path
 from kvkeep.errors import UnsupportedError
+from kvkeep.host.interrupts import uninterrupted
 from kvkeep.host.reserve import Reserve
-from kvkeep.integrations.transformers.anatomy import PAGE_TOKENS
+from kvkeep.integrations.transformers.cache_spec import PAGE_TOKENS
 from kvkeep.integrations.transformers.call import Call, Report, repeats
-from kvkeep.integrations.transformers.examiner import Examiner, generating_part
-from kvkeep.integrations.transformers.prompts import read_prompts
+from kvkeep.integrations.transformers.identity import generating_part
+from kvkeep.integrations.transformers.inputs import read_batch
+from kvkeep.integrations.transformers.probe import Prober
 from kvkeep.integrations.transformers.saver import Saver
 from kvkeep.store.metrics.stats import Stats
 from kvkeep.store.store import Store
@@ -33,7 +35,7 @@ log = logging.getLogger("kvkeep")
 
 _METHODS = ("generate", "_prefill")
 _RESERVE_BYTES = 192 << 20
-"""Memory kept ready for the caches of a model on the CPU. While a call runs, it stands in for the model's own."""
+"""Allocate kept ready for the caches of a model on the CPU. A call uses it instead of allocating the usual cache."""
 
 _attached: weakref.WeakKeyDictionary[torch.nn.Module, "Attachment"] = weakref.WeakKeyDictionary()
 
@@ -46,42 +48,29 @@ def attach(model: torch.nn.Module, *, salt: str | bytes = "", hints: HintsLike =
     inner = generating_part(model, "attach")
     if inner in _attached:
         raise ValueError("this model is attached already; close that attachment first")
-    check_text("salt", salt)
-    usual = read_hints(hints)
-    store = Store(**settings)
-    try:
-        check_chunk_tokens(store.settings.chunk_tokens or PAGE_TOKENS, PAGE_TOKENS)
-        for device in {weight.device for weight in inner.parameters()}:
-            choose_path(device, store.settings.copier)  # So that no call has to compile the kernel.
-        return Attachment(inner, store, salt, usual)
-    except BaseException:
-        store.close()
-        raise
+    return Attachment(inner, check_text("salt", salt), read_hints(hints), settings)
 
 
 class Attachment:
     """What `attach` returns. `last` reports on the latest call, from whichever thread."""
 
-    def __init__(self, model: Any, store: Store, salt: str | bytes, hints: Hints) -> None:
+    def __init__(self, model: Any, salt: str | bytes, hints: Hints, settings: dict[str, Any]) -> None:
         self.last = Report()
         self._model = weakref.ref(model)
-        self._store = store
         self._salt = salt
         self._hints = hints
-        self._examiner = Examiner(store.metadata)
-        self._lingering: set[Saver] = set()
+        self._returned: set[Saver] = set()
         self._thread = threading.local()
-        self._said: set[str] = set()
+        self._warned: set[str] = set()
         self._reserve = Reserve(_RESERVE_BYTES)
-        self._reserve.warm(_warm_bytes(model))
         try:
-            self._examiner.examine(model)  # Reading the weights and probing now spares the first call.
-        except UnsupportedError as error:
-            self._ran_uncached(0, str(error))
-        self._replaced = {name: None if _is_ours(model, name) else vars(model).get(name) for name in _METHODS}
-        model.generate, model._prefill = MethodType(generate, model), MethodType(_prefill, model)
-        self._hook = model.register_forward_hook(_after_forward, with_kwargs=True)
-        _attached[model] = self
+            with uninterrupted():
+                self._store = Store(**settings)
+            self._install(model)
+        except BaseException:
+            if hasattr(self, "_store"):
+                self.close()
+            raise
 
     def flush(self) -> bool:
         """Wait for pending saves. Returns False if a stalled tier kept one from ending by its deadline."""
@@ -92,17 +81,11 @@ class Attachment:
 
     def close(self) -> None:
         """Restore the model, flush, and free the store's threads and memory."""
-        model = self._model()
-        if model is not None and _attached.get(model) is self:
-            del _attached[model]
-            self._hook.remove()
-            for name, previous in self._replaced.items():
-                if _is_ours(model, name):
-                    delattr(model, name)
-                    if previous is not None:
-                        setattr(model, name, previous)
-        self._reserve.close()
-        self._store.close()
+        try:
+            self._close()
+        except KeyboardInterrupt:  # It may have come between two steps, each of which can be repeated.
+            self._close()
+            raise
 
     def __enter__(self) -> Self:
         return self
@@ -110,14 +93,45 @@ class Attachment:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _current(self) -> Call | None:
+    def _install(self, model: Any) -> None:
+        check_chunk_tokens(self._store.settings.chunk_tokens or PAGE_TOKENS, PAGE_TOKENS)
+        for device in {weight.device for weight in model.parameters()}:
+            choose_path(device, self._store.settings.copier)  # So that no call has to compile the kernel.
+        # A small model has small caches, so it gets no more than the size of its weights.
+        self._reserve.warm(sum(weight.nbytes for weight in model.parameters() if weight.is_cpu))
+        self._prober = Prober(self._store.metadata)
+        try:
+            self._prober.check(model)  # Reading the weights and probing now spares the first call.
+        except UnsupportedError as error:
+            self._ran_uncached(0, str(error))
+        with uninterrupted():
+            self._replaced = {name: None if _is_ours(model, name) else vars(model).get(name) for name in _METHODS}
+            model.generate, model._prefill = MethodType(generate, model), MethodType(_prefill, model)
+            self._hook = model.register_forward_hook(_after_forward, with_kwargs=True)
+            _attached[model] = self
+
+    def _close(self) -> None:
+        with uninterrupted():
+            model = self._model()
+            if model is not None and _attached.get(model) is self:
+                del _attached[model]
+                self._hook.remove()
+                for name, previous in self._replaced.items():
+                    if _is_ours(model, name):
+                        delattr(model, name)
+                        if previous is not None:
+                            setattr(model, name, previous)
+            self._reserve.close()
+        self._store.close()
+
+    def _current_call(self) -> Call | None:
         return getattr(self._thread, "call", None)
 
     def _generate(self, original: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         salt = check_text("salt", kwargs.pop("salt", self._salt))
         hints = self._hints if (given := kwargs.pop("hints", None)) is None else read_hints(given)
-        call = Call(Saver(self._store, self._lingering), self._reserve.take, salt, hints, kwargs)
-        outer, result = self._current(), None
+        call = Call(Saver(self._store, self._returned), self._reserve.take, salt, hints, kwargs)
+        outer, result = self._current_call(), None
         self._thread.call = call
         try:
             result = original(*args, **kwargs)
@@ -132,7 +146,7 @@ class Attachment:
 
     def _try_prefill(self, model: Any, ids: torch.Tensor, config: Any, arguments: dict[str, Any]) -> Any:
         """The outputs of a cached prefill, or None if the model must run its own."""
-        call = self._current()
+        call = self._current_call()
         if call is None or call.has_prefilled:
             return None
         call.has_prefilled = True
@@ -141,9 +155,9 @@ class Attachment:
                 raise UnsupportedError("the call brings a cache of its own")
             if not self._store.is_open:
                 raise UnsupportedError("the process has forked since the model was attached")
-            examined = self._examiner.examine(model)
-            batch = read_prompts(ids, config, arguments)
-            return call.prefill(model, *examined, batch, config, arguments, partial(setattr, self, "last"))
+            checked = self._prober.check(model)
+            batch = read_batch(ids, config, arguments)
+            return call.prefill(model, *checked, batch, config, arguments, partial(setattr, self, "last"))
         except UnsupportedError as error:
             reason = str(error)
         except (torch.OutOfMemoryError, MemoryError):  # Spare room and whole windows take more than the model would.
@@ -155,8 +169,8 @@ class Attachment:
         self.last = Report(tokens, reason=reason, miss="uncacheable")
         if tokens and self._store.is_open:
             self._store.pass_over(tokens)
-        if reason not in self._said:
-            self._said.add(reason)
+        if reason not in self._warned:
+            self._warned.add(reason)
             log.warning("Running without kvkeep: %s.", reason)
 
 
@@ -175,7 +189,7 @@ def _prefill(
 
 
 def _after_forward(model: Any, args: object, kwargs: dict[str, Any], output: object) -> None:
-    if (attachment := _attached.get(model)) and (call := attachment._current()):
+    if (attachment := _attached.get(model)) and (call := attachment._current_call()):
         call.after_forward(kwargs)
 
 
@@ -186,11 +200,6 @@ def _is_ours(model: Any, name: str) -> bool:
 def _original(model: Any, name: str) -> Callable[..., Any]:
     attachment = _attached.get(model)
     return (attachment and attachment._replaced[name]) or MethodType(getattr(type(model), name), model)
-
-
-def _warm_bytes(model: Any) -> int:
-    """A small model has small caches, so it gets no more than the size of its weights."""
-    return min(sum(weight.nbytes for weight in model.parameters() if weight.is_cpu), _RESERVE_BYTES)
 
 
 def _count_tokens(ids: object, arguments: dict[str, Any]) -> int:

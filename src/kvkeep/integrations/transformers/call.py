@@ -1,4 +1,4 @@
-"""One call of `generate`."""
+"""One call of `generate`: its prefill, its reply, and the report on it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,14 +10,13 @@ import torch
 from kvkeep.core.hints import Hints
 from kvkeep.core.keys import Keys
 from kvkeep.errors import UnsupportedError
-from kvkeep.integrations.transformers.cache import KeptCache
+from kvkeep.integrations.transformers.cache_spec import CacheSpec
 from kvkeep.integrations.transformers.identity import Identity
-from kvkeep.integrations.transformers.kv_buffer import Memory
-from kvkeep.integrations.transformers.prefill import Prefill, Prompt
+from kvkeep.integrations.transformers.inputs import CACHE_NAMES, Batch
+from kvkeep.integrations.transformers.kv_buffer import Allocate
+from kvkeep.integrations.transformers.prefill import Prefill
 from kvkeep.integrations.transformers.probe import Verdict
-from kvkeep.integrations.transformers.prompts import CACHE_NAMES, Prompts
-from kvkeep.integrations.transformers.reply import SPARE_TOKENS, Reply
-from kvkeep.integrations.transformers.saver import Saver
+from kvkeep.integrations.transformers.saver import SPARE_TOKENS, DistinctPrompt, ReplyTracker, Saver
 from kvkeep.tiers.registry import TIERS
 
 
@@ -36,8 +35,10 @@ class Report:
 
 
 class Call:
+    """The state of one call, from the start of `generate` to its return. `arguments` are its keywords."""
+
     def __init__(
-        self, saver: Saver, memory: Memory, salt: bytes | str, hints: Hints, arguments: dict[str, Any]
+        self, saver: Saver, memory: Allocate, salt: bytes | str, hints: Hints, arguments: dict[str, Any]
     ) -> None:
         self.has_own_cache = any(arguments.get(name) is not None for name in CACHE_NAMES)
         self.has_prefilled = False
@@ -45,57 +46,36 @@ class Call:
         self._memory = memory
         self._salt = salt
         self._hints = hints
-        self._reply: Reply | None = None
+        self._reply: ReplyTracker | None = None
 
     def prefill(
         self,
         model: Any,
         identity: Identity,
+        spec: CacheSpec,
         verdict: Verdict,
-        batch: Prompts,
+        batch: Batch,
         config: Any,
         arguments: dict[str, Any],
         report: Callable[[Report], None],
     ) -> Any:
         """Stand in for the model's own prefill. After an UnsupportedError, that can still run."""
-        assert verdict.anatomy is not None
-        if any(batch.pads) and verdict.padding_refusal:
-            raise UnsupportedError(verdict.padding_refusal)
-        limit = max(config.max_length - 1, batch.columns)
-        if identity.rope_limit is not None:
-            if batch.columns >= identity.rope_limit:
-                raise UnsupportedError(f"from {identity.rope_limit} tokens on, the model's RoPE depends on the length")
-            limit = min(limit, identity.rope_limit - 1)
-        if verdict.window_limit is not None:
-            if batch.columns > verdict.window_limit:
-                raise UnsupportedError(f"the model may attend beyond its cache's {verdict.window_limit}-token window")
-            limit = min(limit, verdict.window_limit)
-
-        distinct: dict[bytes, Prompt] = {}
+        limit = _length_limit(identity, verdict, batch, config.max_length)
+        label = str(model.name_or_path or type(model).__name__)
+        keys = partial(Keys, salt=self._salt, adapter=batch.variant, model=label, hints=self._hints)
+        distinct: dict[bytes, DistinctPrompt] = {}
         for row, (tokens, pad) in enumerate(zip(batch.tokens(), batch.pads, strict=True)):
             if (name := tokens.tobytes()) not in distinct:
-                layout, label = verdict.anatomy.layout, model.name_or_path or type(model).__name__
-                keys = Keys(
-                    layout,
-                    identity.namespace,
-                    tokens,
-                    salt=self._salt,
-                    adapter=batch.variant,
-                    model=str(label),
-                    hints=self._hints,
-                )
-                distinct[name] = Prompt(keys, pad, [])
+                distinct[name] = DistinctPrompt(keys(spec.layout, identity.namespace, tokens), pad, [])
             distinct[name].rows.append(row)
         prompts = list(distinct.values())
 
-        def total(count: Callable[[Prompt], int]) -> int:
+        def total(count: Callable[[DistinctPrompt], int]) -> int:
             return sum(count(prompt) * len(prompt.rows) for prompt in prompts) // repeats(config)
 
-        stop = min(batch.columns + SPARE_TOKENS, limit)
-        copier = self._saver.store.settings.copier
-        new_cache = partial(KeptCache, verdict.anatomy, arguments[batch.cache_name], memory=self._memory, copier=copier)
+        blank, stop = arguments[batch.cache_name], min(batch.columns + SPARE_TOKENS, limit)
         prefill = Prefill(
-            model, verdict.anatomy, new_cache, self._saver, stop, config.prefill_chunk_size, verdict.reads_in_turn
+            model, spec, blank, self._memory, self._saver, stop, config.prefill_chunk_size, verdict.reads_in_turn
         )
         prefill.look_up(prompts)
         report(Report(total(lambda p: len(p.keys)), total(lambda p: p.hit)))
@@ -104,14 +84,14 @@ class Call:
         worst = max(prompts, key=lambda prompt: len(prompt.keys) - prompt.reused)
         report(Report(total(lambda p: len(p.keys)), total(lambda p: p.reused), tier, miss=worst.keys.miss))
 
-        arguments[batch.cache_name] = cache.stock
+        arguments[batch.cache_name] = cache.inner
         pad_token = config._pad_token_tensor
-        self._reply = Reply(cache, prompts, self._saver, limit, None if pad_token is None else int(pad_token))
+        self._reply = ReplyTracker(cache, prompts, self._saver, limit, None if pad_token is None else int(pad_token))
         return outputs
 
     def after_forward(self, arguments: dict[str, Any]) -> None:
-        """Logits processors may run the model too, but on caches of their own."""
-        if self._reply is not None and any(arguments.get(name) is self._reply.cache.stock for name in CACHE_NAMES):
+        """Follow the reply. Logits processors may run the model too, but on caches of their own, which are ignored."""
+        if self._reply is not None and any(arguments.get(name) is self._reply.cache.inner for name in CACHE_NAMES):
             self._reply.step(arguments.get("input_ids"))
 
     def finish(self, result: object) -> None:
@@ -127,3 +107,19 @@ class Call:
 def repeats(config: Any) -> int:
     """How many rows `generate` makes of each prompt."""
     return int(max(config.num_beams or 1, config.num_return_sequences or 1))
+
+
+def _length_limit(identity: Identity, verdict: Verdict, batch: Batch, max_length: int) -> int:
+    """The last column whose KV can be saved. Raises UnsupportedError if the prompts themselves cannot be."""
+    if any(batch.pads) and verdict.padding_refusal:
+        raise UnsupportedError(verdict.padding_refusal)
+    limit = max(max_length - 1, batch.columns)
+    if identity.rope_limit is not None:
+        if batch.columns >= identity.rope_limit:
+            raise UnsupportedError(f"from {identity.rope_limit} tokens on, the model's RoPE depends on the length")
+        limit = min(limit, identity.rope_limit - 1)
+    if verdict.window_limit is not None:
+        if batch.columns > verdict.window_limit:
+            raise UnsupportedError(f"the model may attend beyond its cache's {verdict.window_limit}-token window")
+        limit = min(limit, verdict.window_limit)
+    return limit

@@ -1,4 +1,4 @@
-"""All that decides a model's KV besides the tokens, as it is at this moment."""
+"""A model's namespace: a digest of all that decides its KV besides the tokens, as it is at this moment."""
 
 import sys
 from collections.abc import Iterator
@@ -14,12 +14,14 @@ from kvkeep.devices.torch import check_device
 from kvkeep.errors import UnsupportedError
 from kvkeep.integrations.transformers.weights import WeightDigests
 
-_IDLE_SETTINGS = {"_name_or_path", "architectures", "dtype", "transformers_version", "use_cache"}
+_IGNORED_SETTINGS = {"_name_or_path", "architectures", "dtype", "transformers_version", "use_cache"}
 """Entries of a configuration that do not change KV, or whose effect the weights already show."""
 
 
 @dataclass(frozen=True)
 class Identity:
+    """A model's namespace, and the device of each of its tensors."""
+
     namespace: bytes
     devices: tuple[torch.device, ...]
     rope_limit: int | None
@@ -27,24 +29,18 @@ class Identity:
 
     @property
     def name(self) -> str:
-        """The namespace as placed on devices. A probe's result holds for one of these."""
+        """A digest of the namespace and the devices, under which the probe's verdict is kept."""
         return digest(self.namespace, *map(str, self.devices)).hex()
 
 
 def identify(model: Any, weights: WeightDigests) -> Identity:
+    """Runs before every call. Whatever changes the digest's input makes all stored records miss."""
     rope_limit = min(_rope_limits(model.config.get_text_config(decoder=True)), default=None)
     facts: list[str] = []
     tensors: list[torch.Tensor] = []
-    for path, module in _modules_in_effect(model, "", None):
-        facts.append(f"{path} {type(module).__name__} {module.training} {_adapter_state(path, module)}")
-        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
-            # Length-dependent RoPE rewrites this buffer as it runs; the configuration decides its first value.
-            if tensor is not None and not (rope_limit and name.endswith("inv_freq") and "original" not in name):
-                _check_readable(f"{path}.{name}"[1:], tensor)
-                facts.append(name)
-                tensors.append(tensor)
+    _describe(model, "", None, bool(rope_limit), facts, tensors)
     placement = [tensor.device for tensor in tensors]
-    kinds = sorted({device.type for device in placement})
+    kinds = sorted({device.type for device in set(placement)})
     setup = {
         "transformers": transformers.__version__,
         "config": model.config.to_dict(),
@@ -55,8 +51,17 @@ def identify(model: Any, weights: WeightDigests) -> Identity:
         },
     }
     contents = b"".join(weights.digests(tensors))
-    namespace = digest("transformers 1", spell(setup, _IDLE_SETTINGS), "\n".join(facts), contents)
+    namespace = digest("transformers 1", spell(setup, _IGNORED_SETTINGS), "\n".join(facts), contents)
     return Identity(namespace, tuple(placement), rope_limit)
+
+
+def generating_part(model: object, caller: str) -> Any:
+    """The module that generates: the model itself, or the one inside a wrapper such as PEFT's or torch.compile's."""
+    modules = model.modules() if isinstance(model, torch.nn.Module) else ()
+    inner = next((module for module in modules if isinstance(module, transformers.GenerationMixin)), None)
+    if inner is None:
+        raise TypeError(f"{caller} needs a transformers model that can generate, not {type(model).__name__}")
+    return inner
 
 
 def context_length(config: Any) -> int:
@@ -65,14 +70,23 @@ def context_length(config: Any) -> int:
     return next((length for name in fields if (length := getattr(config, name, None) or 0) > 0), sys.maxsize)
 
 
-def _modules_in_effect(module: Any, path: str, adapters: set[str] | None) -> Iterator[tuple[str, Any]]:
-    """Every module but those of adapters that are loaded and not in use. `adapters` filters this one's children."""
-    yield path, module
+def _describe(
+    module: Any, path: str, only: set[str] | None, rescales: bool, facts: list[str], tensors: list[torch.Tensor]
+) -> None:
+    """Add a module and its children, or `only` those, to both lists. Adapters that are not in use are left out."""
     is_adapted = _is_adapter_layer(module)
+    state = _adapter_state(path, module) if is_adapted else ""
+    facts.append(f"{path} {type(module).__name__} {module.training} {state}")
+    for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+        # RoPE that rescales with the length rewrites this buffer as it runs; the configuration decides its first value.
+        if tensor is not None and not (rescales and name.endswith("inv_freq") and "original" not in name):
+            _check_readable(f"{path}.{name}"[1:], tensor)
+            facts.append(name)
+            tensors.append(tensor)
     for name, child in module._modules.items():
-        if child is not None and (adapters is None or name in adapters):
-            by_adapter = is_adapted and isinstance(child, torch.nn.ModuleDict)
-            yield from _modules_in_effect(child, f"{path}.{name}", _adapters_in_use(module) if by_adapter else None)
+        if child is not None and (only is None or name in only):
+            in_use = _adapters_in_use(module) if is_adapted and isinstance(child, torch.nn.ModuleDict) else None
+            _describe(child, f"{path}.{name}", in_use, rescales, facts, tensors)
 
 
 def _is_adapter_layer(module: Any) -> bool:
@@ -85,8 +99,6 @@ def _adapters_in_use(layer: Any) -> set[str]:
 
 def _adapter_state(path: str, module: Any) -> str:
     """The switches and the plain per-adapter settings, such as the scaling, of one of PEFT's layers."""
-    if not _is_adapter_layer(module):
-        return ""
     if module._forward_pre_hooks:
         raise UnsupportedError(f"the adapter of {path[1:]} is chosen for each row or token")
     in_use = sorted(_adapters_in_use(module))

@@ -1,6 +1,6 @@
 """Append-only storage for the keys and values of one layer group.
 
-`DynamicCache` concatenates, so each step copies all of its KV into fresh memory. A tape has spare room instead.
+`DynamicCache` concatenates, so each step copies all of its KV into fresh memory. A buffer has spare room instead.
 A token's bytes do not change once written, so a save can read them while the model goes on.
 
     column     start      floor                    length          stop
@@ -16,23 +16,23 @@ import torch
 
 from kvkeep.core.extents import aligned
 from kvkeep.host.memory import Bytes
-from kvkeep.integrations.transformers.anatomy import PAGE_TOKENS, Attention, TensorKind
+from kvkeep.integrations.transformers.cache_spec import PAGE_TOKENS, AttentionLayer, TensorSpec, first_attended
 
 _SLAB_BYTES = 64 << 20
 """Layers share allocations of about this size: one copy moves all of a slab, and growing holds only one twice."""
 _ACCELERATOR_SLABS = 4
 """At most, on each accelerator, where every slab adds kernel launches to every chunk's copy."""
 
-Memory = Callable[[int], Bytes]
-"""Where tapes on the CPU get their bytes."""
+Allocate = Callable[[int], Bytes]
+"""Where buffers on the CPU get their bytes."""
 _Pair = tuple[torch.Tensor, torch.Tensor]
 
 
-class Tape:
-    """The cache's own layers show the tape's contents as views, so to the model they are ordinary layers."""
+class KVBuffer:
+    """The keys and values of one group's layers. The cache's own layers hold views of it, so they look ordinary."""
 
     def __init__(
-        self, layers: Sequence[Attention], cache: Any, rows: int, start: int, stop: int, memory: Memory
+        self, layers: Sequence[AttentionLayer], cache: Any, rows: int, start: int, stop: int, memory: Allocate
     ) -> None:
         self.layers = layers
         self.window = layers[0].window
@@ -40,59 +40,55 @@ class Tape:
         self.stop = stop
         self._rows = rows
         self._memory = memory
-        self._stock = [cache.layers[layer.layer] for layer in layers]
+        self._cache_layers = [cache.layers[layer.layer] for layer in layers]
         self._pairs = list(self._allocate(stop - start))
-        self._shown: list[torch.Tensor | None] = [None] * len(layers)
+        self._exposed_keys: list[torch.Tensor | None] = [None] * len(layers)
         self._lengths = [0] * len(layers)
 
     def append(self, at: int, keys: torch.Tensor, values: torch.Tensor) -> _Pair | None:
-        """Add tokens to layer `at`, and return what it attends to. None if they do not fit or someone interfered."""
+        """Add tokens to layer `at`, and return what it attends to. None if they do not fit or it was replaced."""
         before, count = self._lengths[at], keys.shape[-2]
-        if before + count > self.stop or self._stock[at].keys is not self._shown[at]:
+        if before + count > self.stop or self._cache_layers[at].keys is not self._exposed_keys[at]:
             return None
-        room = [buffer.narrow(2, before - self.start, count) for buffer in self._pairs[at]]
+        room = [tensor.narrow(2, before - self.start, count) for tensor in self._pairs[at]]
         for target, new in zip(room, (keys, values), strict=True):
             dtype = torch.promote_types(target.dtype, new.dtype)  # As concatenating would, under autocast.
             if (target.shape, target.dtype, target.device) != (new.shape, dtype, new.device):
                 return None
             target.copy_(new)
-        attended = self._view(at, self.first_needed(before), before + count)
-        self._show(at, before + count, attended if self.window is None else None)
+        attended = self._view(at, first_attended(self.window, before), before + count)
+        self._expose(at, before + count, attended if self.window is None else None)
         return attended
 
     def holds(self, length: int) -> bool:
-        """Whether every layer has exactly `length` tokens, all of them through this tape."""
-        untouched = all(stock.keys is shown for stock, shown in zip(self._stock, self._shown, strict=True))
+        """Whether every layer has exactly `length` tokens, all of them through this buffer."""
+        untouched = all(
+            layer.keys is shown for layer, shown in zip(self._cache_layers, self._exposed_keys, strict=True)
+        )
         return untouched and all(held == length for held in self._lengths)
 
-    def show(self, length: int) -> None:
+    def resume(self, length: int) -> None:
         """Declare the columns up to `length` filled."""
         for at in range(len(self.layers)):
-            self._show(at, length)
-
-    def first_needed(self, length: int) -> int:
-        return 0 if self.window is None else max(length - self.window + 1, 0)
-
-    def first_kept(self, length: int) -> int:
-        """A window also keeps the tokens that the last page boundary needs."""
-        return self.first_needed(length - PAGE_TOKENS)
+            self._expose(at, length)
 
     def grow(self, length: int, stop: int) -> None:
         """Move to new storage that reaches column `stop`. A save in flight keeps the old storage."""
-        first = max(self.first_kept(length), self.start)
+        # A window also keeps the tokens that the last page boundary needs.
+        first = max(first_attended(self.window, length - PAGE_TOKENS), self.start)
         old_start, self.start, self.floor, self.stop = self.start, first, max(self.floor, first), stop
         for at, pair in enumerate(self._allocate(stop - first)):
             for new, old in zip(pair, self._pairs[at], strict=True):
                 new[:, :, : length - first] = old[:, :, first - old_start : length - old_start]
             self._pairs[at] = pair
-            self._show(at, length)
+            self._expose(at, length)
 
-    def take_row(self, rows: Sequence[int], source: "Tape", pad: int, length: int) -> None:
-        """Fill `rows` from a tape with one unpadded row, so that they end at column `length`."""
+    def take_row(self, rows: Sequence[int], source: "KVBuffer", pad: int, length: int) -> None:
+        """Fill `rows` from a buffer with one unpadded row, so that they end at column `length`."""
         first = max(self.start, source.floor + pad)
         if source.floor:
             self.floor = max(self.floor, first)
-        for ours, theirs in zip(self._buffers(), source._buffers(), strict=True):
+        for ours, theirs in zip(self.tensors(), source.tensors(), strict=True):
             for row in rows:
                 ours[row, :, : first - self.start] = 0  # Padding is masked, but must be finite.
                 ours[row, :, first - self.start : length - self.start] = theirs[
@@ -101,9 +97,9 @@ class Tape:
 
     def reorder(self, rows: torch.Tensor, first: int, length: int) -> None:
         """Permute the rows in place from column `first` on. No save may be reading those columns."""
-        for buffer in self._buffers():
-            columns = buffer[:, :, max(first - self.start, 0) : length - self.start]
-            columns.copy_(columns.index_select(0, rows.to(buffer.device)))
+        for tensor in self.tensors():
+            columns = tensor[:, :, max(first - self.start, 0) : length - self.start]
+            columns.copy_(columns.index_select(0, rows.to(tensor.device)))
 
     def pages(self, row: int, pad: int, length: int) -> tuple[int, list[torch.Tensor]]:
         """The first valid page of a row, and views shaped [page, heads, token, width] from there to `length` tokens."""
@@ -111,36 +107,37 @@ class Tape:
         count = max(length // PAGE_TOKENS - first, 0)
         column = pad + first * PAGE_TOKENS - self.start
         views = []
-        for buffer in self._buffers() if count else ():
-            row_stride, head_stride, width, _ = buffer.stride()
-            shape = (count, buffer.shape[1], PAGE_TOKENS, width)
-            offset = buffer.storage_offset() + row * row_stride + column * width
-            views.append(buffer.as_strided(shape, (PAGE_TOKENS * width, head_stride, width, 1), offset))
+        for tensor in self.tensors() if count else ():
+            row_stride, head_stride, width, _ = tensor.stride()
+            shape = (count, tensor.shape[1], PAGE_TOKENS, width)
+            offset = tensor.storage_offset() + row * row_stride + column * width
+            views.append(tensor.as_strided(shape, (PAGE_TOKENS * width, head_stride, width, 1), offset))
         return first, views
 
     def size(self) -> int:
-        return sum(buffer.nbytes for buffer in self._buffers())
+        return sum(tensor.nbytes for tensor in self.tensors())
 
-    def _buffers(self) -> Iterator[torch.Tensor]:
-        return (buffer for pair in self._pairs for buffer in pair)
+    def tensors(self) -> Iterator[torch.Tensor]:
+        return (tensor for pair in self._pairs for tensor in pair)
 
     def _view(self, at: int, first: int, stop: int) -> _Pair:
         keys, values = self._pairs[at]
         return keys.narrow(2, first - self.start, stop - first), values.narrow(2, first - self.start, stop - first)
 
-    def _show(self, at: int, length: int, views: _Pair | None = None) -> None:
-        stock = self._stock[at]
-        keys, values = views or self._view(at, self.first_needed(length), length)
-        if not stock.is_initialized:
-            stock.lazy_initialization(keys, values)
-        stock.keys, stock.values = keys, values
+    def _expose(self, at: int, length: int, views: _Pair | None = None) -> None:
+        """Point the cache's layer `at` to the tokens that it needs at `length`."""
+        layer = self._cache_layers[at]
+        keys, values = views or self._view(at, first_attended(self.window, length), length)
+        if not layer.is_initialized:
+            layer.lazy_initialization(keys, values)
+        layer.keys, layer.values = keys, values
         if self.window is not None:
-            stock.cumulative_length = length
-        self._shown[at], self._lengths[at] = keys, length
+            layer.cumulative_length = length
+        self._exposed_keys[at], self._lengths[at] = keys, length
 
     def _allocate(self, columns: int) -> Iterator[_Pair]:
-        def size(kind: TensorKind) -> int:
-            return self._rows * columns * kind.size
+        def size(spec: TensorSpec) -> int:
+            return self._rows * columns * spec.size
 
         for device, members in groupby(self.layers, lambda layer: layer.keys.device):
             layers = list(members)
@@ -148,13 +145,13 @@ class Tape:
             if device != "cpu":
                 step = max(step, -(-len(layers) // _ACCELERATOR_SLABS))
             for at in range(0, len(layers), step):
-                kinds = [kind for layer in layers[at : at + step] for kind in (layer.keys, layer.values)]
-                sizes = [aligned(size(kind), 256) for kind in kinds]
-                buffers = [
-                    part[: size(kind)].view(kind.dtype).view(self._rows, kind.shape[0], columns, kind.shape[1])
-                    for kind, part in zip(kinds, self._slab(sum(sizes), device).split(sizes), strict=True)
+                specs = [spec for layer in layers[at : at + step] for spec in (layer.keys, layer.values)]
+                sizes = [aligned(size(spec), 256) for spec in specs]
+                tensors = [
+                    part[: size(spec)].view(spec.dtype).view(self._rows, spec.shape[0], columns, spec.shape[1])
+                    for spec, part in zip(specs, self._slab(sum(sizes), device).split(sizes), strict=True)
                 ]
-                yield from zip(buffers[::2], buffers[1::2], strict=True)
+                yield from zip(tensors[::2], tensors[1::2], strict=True)
 
     def _slab(self, size: int, device: str) -> torch.Tensor:
         if device == "cpu":

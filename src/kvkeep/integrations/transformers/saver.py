@@ -1,17 +1,23 @@
-"""Hand a call's KV to the store, and bound the memory that its unfinished saves keep alive."""
+"""Save the prompts and the replies of a call of `generate`, without making the call wait for the store."""
 
 import contextlib
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
 
 from kvkeep.core.keys import Keys
 from kvkeep.core.lease import Lease
-from kvkeep.integrations.transformers.cache import KeptCache, Mark
+from kvkeep.core.retention import MARK_TOKENS
+from kvkeep.integrations.transformers.cache_spec import PAGE_TOKENS
+from kvkeep.integrations.transformers.managed_cache import Checkpoint, ManagedCache
 from kvkeep.store.store import Store
 from kvkeep.store.tickets import Save
 
-_MAX_LINGERING = 128 << 20
+SPARE_TOKENS = 256
+"""How many more tokens than it holds a cache has room for."""
+_MAX_RETAINED_BYTES = 128 << 20
 """While calls that have returned keep more KV than this alive for their saves, new saves are dropped."""
 _COPY_RATE = 2e9
 """Bytes a second at which a cache can be copied into fresh memory, roughly."""
@@ -19,7 +25,7 @@ _COPY_RATE = 2e9
 
 @contextlib.contextmanager
 def unless_closed(store: Store) -> Iterator[None]:
-    """Another thread may close the attachment at any moment, as when a stream has ended. The call goes on without."""
+    """Ignore the error of a store that another thread has just closed, so that the call goes on without it."""
     try:
         yield
     except RuntimeError:
@@ -29,34 +35,158 @@ def unless_closed(store: Store) -> Iterator[None]:
 
 @dataclass(eq=False)
 class Saver:
-    """The saves of one call. `lingering` is shared by all calls, and holds those that have returned."""
+    """Starts the saves of one call. `returned` is shared: the calls that have ended while their saves have not."""
 
     store: Store
-    lingering: set["Saver"]
-    _saves: list[Save] = field(default_factory=list)
-    _size: int = 0
+    returned: set["Saver"]
+    saves: list[Save] = field(default_factory=list)
+    retained_bytes: int = 0
 
-    def save(self, cache: KeptCache, row: int, pad: int, keys: Keys, mark: Mark, *, windows_only: bool = False) -> None:
-        device, spans = cache.pages(row, pad, mark, windows_only=windows_only)
+    def save(
+        self, cache: ManagedCache, row: int, pad: int, keys: Keys, checkpoint: Checkpoint, *, windows_only: bool = False
+    ) -> None:
+        device, spans = cache.pages(row, pad, checkpoint, windows_only=windows_only)
         if not spans or not self.store.is_open:
             return
         self._forget_finished()
-        if sum(saver._size for saver in list(self.lingering)) > _MAX_LINGERING:
+        if sum(saver.retained_bytes for saver in list(self.returned)) > _MAX_RETAINED_BYTES:
             self.store.drop_save(keys)
             return
-        # The lease has nothing to do: tapes are never overwritten, and the job's fence keeps them alive.
+        # The lease has nothing to do: buffers are never overwritten, and the job's fence keeps them alive.
         with unless_closed(self.store):
-            self._saves.append(self.store.save(keys, spans, fence=device.fence(), lease=Lease()))
-        self._size = max(self._size, cache.size())
+            self.saves.append(self.store.save(keys, spans, fence=device.fence(), lease=Lease()))
+        self.retained_bytes = max(self.retained_bytes, cache.size())
 
-    def let_go_soon(self) -> bool:
-        """Wait for the saves to let go of the cache, but no longer than it would take to copy the cache instead."""
-        deadline = time.monotonic() + self._size / _COPY_RATE
-        return all(self.store.wait(save, deadline - time.monotonic()) for save in self._saves)
+    def wait_briefly(self) -> bool:
+        """Whether the saves finish reading the cache in the time that it would take to copy the cache instead."""
+        deadline = time.monotonic() + self.retained_bytes / _COPY_RATE
+        return all(self.store.wait(save, deadline - time.monotonic()) for save in self.saves)
 
     def finish(self) -> None:
-        self.lingering.add(self)
+        self.returned.add(self)
         self._forget_finished()
 
     def _forget_finished(self) -> None:
-        self.lingering.difference_update([s for s in list(self.lingering) if all(save.done for save in s._saves)])
+        self.returned.difference_update([s for s in list(self.returned) if all(save.done for save in s.saves)])
+
+
+@dataclass
+class DistinctPrompt:
+    """One distinct prompt, and the rows of the batch that hold it: beams and return sequences repeat it."""
+
+    keys: Keys
+    pad: int
+    rows: list[int]
+    hit: int = 0
+    reused: int = 0
+    checkpoint: Checkpoint | None = None
+    """The last place from which a repeat can resume, until that has been saved."""
+
+
+@dataclass
+class _Row:
+    """One row of the batch: its prompt, its reply so far, and where it can be resumed."""
+
+    prompt: DistinctPrompt
+    reply: list[int]
+    """The tokens that the model was really given, which is what its KV depends on."""
+    latest: Checkpoint | None = None
+    unsaved: Checkpoint | None = None
+    """The latest checkpoint that is followed by more than the padding that a finished row receives."""
+
+    def keys(self) -> Keys:
+        keys = self.prompt.keys.fork()
+        keys.extend(self.reply)
+        return keys
+
+
+class ReplyTracker:
+    """Records the tokens of each row as they are generated, and saves the rows at checkpoints and at the end.
+
+    `limit` is the last length that can be saved, and `pad_token` what finished rows receive.
+    """
+
+    def __init__(
+        self, cache: ManagedCache, prompts: Sequence[DistinctPrompt], saver: Saver, limit: int, pad_token: int | None
+    ) -> None:
+        self.cache = cache
+        self._prompts = prompts
+        self._saver = saver
+        self._limit = limit
+        self._columns = cache.length
+        by_index = {index: _Row(prompt, []) for prompt in prompts for index in prompt.rows}
+        self._rows = [by_index[index] for index in range(len(by_index))]
+        self._pad_token = pad_token if len(self._rows) > 1 else None
+        self._has_beams = False
+        cache.on_reorder = self._reorder
+        if cache.spec.states:
+            self._take_checkpoints([None] * len(self._rows))
+
+    def step(self, ids: torch.Tensor | None) -> None:
+        """Note a forward pass on this cache."""
+        cache = self.cache
+        if ids is None or ids.shape != (len(self._rows), 1) or cache.length >= self._limit:
+            cache.detach()
+        if ids is None or not cache.advance(cache.length + 1):
+            return
+        self._save_prompts()  # The first token is out, so copies no longer compete with it.
+        tokens = ids[:, 0].tolist()
+        for row, token in zip(self._rows, tokens, strict=True):
+            row.reply.append(token)
+        self._take_checkpoints(tokens)
+        if cache.length < self._limit and any(buffer.stop == cache.length for buffer in cache.buffers):
+            self._grow()
+
+    def finish(self, *, cache_is_returned: bool) -> None:
+        """Save what is left. A cache that the caller gets may be written to, so no save may still be reading it."""
+        self.cache.detach()
+        self._save_prompts()
+        for index in range(len(self._rows)):
+            self._save(index)
+        if cache_is_returned and not self._saver.wait_briefly():
+            self.cache.unshare()
+
+    def _take_checkpoints(self, tokens: Sequence[int | None]) -> None:
+        for index, (row, token) in enumerate(zip(self._rows, tokens, strict=True)):
+            length = self.cache.length - row.prompt.pad
+            if length % PAGE_TOKENS == 0:
+                row.latest = self.cache.checkpoint(index, length)
+            if row.latest is not None and (token is None or token != self._pad_token):
+                row.unsaved, row.latest = row.latest, None
+                if row.reply and row.unsaved.length % MARK_TOKENS == 0 and not self._has_beams:
+                    self._save(index)
+
+    def _grow(self) -> None:
+        cache = self.cache
+        for index, row in enumerate(self._rows):
+            if row.unsaved is not None and any(buffer.window for buffer in cache.buffers):
+                # Growing drops what has left the window. Beams will permute only the new storage, so this is safe.
+                checkpoint = Checkpoint(row.unsaved.length)
+                self._saver.save(cache, index, row.prompt.pad, row.keys(), checkpoint, windows_only=True)
+        for buffer in cache.buffers:
+            buffer.grow(cache.length, min(cache.length + SPARE_TOKENS, self._limit))
+
+    def _save_prompts(self) -> None:
+        for prompt in self._prompts:
+            if prompt.checkpoint is not None:
+                self._saver.save(self.cache, prompt.rows[0], prompt.pad, prompt.keys, prompt.checkpoint)
+                prompt.checkpoint = None
+
+    def _save(self, index: int) -> None:
+        row = self._rows[index]
+        if row.unsaved is not None:
+            self._saver.save(self.cache, index, row.prompt.pad, row.keys(), row.unsaved)
+            row.unsaved = None
+
+    def _reorder(self, order: torch.Tensor) -> None:
+        """Beams of one prompt differ only in their replies, so only those move, and saves wait for the end."""
+        self._has_beams = True
+        rows = [self._rows[index] for index in order.tolist()]
+        same_prompts = [id(row.prompt) for row in rows] == [id(row.prompt) for row in self._rows]
+        # After the last step the order is arbitrary, and could drop the beam that wins.
+        if same_prompts and self.cache.length < self._limit:
+            self._rows = [replace(row, reply=row.reply.copy()) for row in rows]
+            self.cache.reorder(order, self._columns)
+        else:
+            self.cache.detach()
+            self.cache.inner.reorder_cache(order)

@@ -30,36 +30,46 @@ class WeightDigests:
         found = {}
         for _, members in groupby(distinct.values(), lambda tensor: tensor.device):
             alike = list(members)
-            for tensor, sample in zip(alike, self._samples(alike), strict=True):
+            for tensor, sample in zip(alike, self._sample_digests(alike), strict=True):
                 version = None if tensor.is_inference() else tensor._version
-                sign = (id(tensor), tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), version, sample)
-                known[sign] = found[id(tensor)] = self._known.get(sign) or _read_all(tensor)
+                signature = (
+                    id(tensor),
+                    tensor.data_ptr(),
+                    tensor.dtype,
+                    tensor.shape,
+                    tensor.stride(),
+                    version,
+                    sample,
+                )
+                known[signature] = found[id(tensor)] = self._known.get(signature) or _read_all(tensor)
         self._known = known
         return [found[id(tensor)] for tensor in tensors]
 
-    def _samples(self, tensors: Sequence[torch.Tensor]) -> list[int]:
+    def _sample_digests(self, tensors: Sequence[torch.Tensor]) -> list[int]:
         """One transfer brings all the samples of a device to the host."""
-        picked = [self._pick(_as_words(tensor)).view(torch.uint8) for tensor in tensors]
+        picked = [self._sample(_as_words(tensor)).view(torch.uint8) for tensor in tensors]
         joined, start, samples = torch.cat(picked).cpu().numpy().data, 0, []
         for stop in accumulate(part.numel() for part in picked):
             samples.append(xxhash.xxh3_64_intdigest(joined[start:stop]))
             start = stop
         return samples
 
-    def _pick(self, words: torch.Tensor) -> torch.Tensor:
+    def _sample(self, words: torch.Tensor) -> torch.Tensor:
         if words.numel() <= _WHOLE:
             return words.clone(memory_format=torch.contiguous_format).view(-1)  # Even one element has a stride.
-        if (words.shape, words.device) not in self._positions:
+        if (positions := self._positions.get((words.shape, words.device))) is None:
             width = words.shape[-1]
             height = words.numel() // width
             count = min(max(height, width), _MAX_SAMPLES)
             steps = torch.arange(count, device="cpu")
             positions = steps * height // count * width + steps % width
-            self._positions[words.shape, words.device] = positions.to(words.device)
-        return words.take(self._positions[words.shape, words.device])
+            positions = self._positions[words.shape, words.device] = positions.to(words.device)
+        # `take` follows any strides, but is three times as slow on the CPU.
+        return words.view(-1).index_select(0, positions) if words.is_contiguous() else words.take(positions)
 
 
 def _as_words(tensor: torch.Tensor) -> torch.Tensor:
+    """The same bits as integers, which numpy and every torch operation accept."""
     plain = tensor.detach()
     plain = torch.view_as_real(plain) if plain.is_complex() else plain
     return plain.view(_WORDS[plain.element_size()])

@@ -20,7 +20,7 @@ _HARMLESS = ("use_cache", "logits_to_keep")
 
 
 @dataclass(frozen=True)
-class Prompts:
+class Batch:
     """A batch of left-padded prompts. `arguments` holds the model's other keywords, less the cache."""
 
     ids: torch.Tensor
@@ -34,20 +34,20 @@ class Prompts:
 
     @property
     def variant(self) -> str:
-        """Token types of zero are not the same as none: some models add an embedding for them."""
+        """What enters the keys besides the tokens: some models add an embedding even for token types of zero."""
         return "token_type_ids" if self.arguments.get("token_type_ids") is not None else ""
 
     def tokens(self) -> list[npt.NDArray[np.int64]]:
         return [row[pad:] for row, pad in zip(self.ids.cpu().numpy(), self.pads, strict=True)]
 
-    def row(self, index: int) -> "Prompts":
+    def row(self, index: int) -> "Batch":
         """One prompt alone, without its padding."""
         pad, arguments = self.pads[index], dict(self.arguments)
         for name in _PER_TOKEN:
             if (value := arguments.get(name)) is not None:
                 own = index if value.shape[-2] > 1 else 0
                 arguments[name] = None if name == "attention_mask" else value[..., own : own + 1, pad:]
-        return Prompts(self.ids[index : index + 1, pad:], [0], arguments, self.cache_name)
+        return Batch(self.ids[index : index + 1, pad:], [0], arguments, self.cache_name)
 
     def run(self, model: Any, cache: Any, start: int, stop: int) -> Any:
         """Compute columns `start` to `stop`, the way `generate` continues from a cache that it is given."""
@@ -62,8 +62,8 @@ class Prompts:
         return model(**inputs, return_dict=True)
 
 
-def make_prompts(ids: torch.Tensor, pads: list[int], accepted: Container[str]) -> Prompts:
-    """The arguments that `generate` would pass to a forward method whose parameters are `accepted`."""
+def make_batch(ids: torch.Tensor, pads: list[int], accepted: Container[str]) -> Batch:
+    """A batch with the arguments that `generate` would pass to a forward method whose parameters are `accepted`."""
     cache_name = next((name for name in CACHE_NAMES if name in accepted), None)
     if cache_name is None:
         raise UnsupportedError("its forward method takes no cache")
@@ -74,11 +74,14 @@ def make_prompts(ids: torch.Tensor, pads: list[int], accepted: Container[str]) -
         "logits_to_keep": 1,
     }
     arguments = {name: value for name, value in offered.items() if name in accepted}
-    return Prompts(ids, pads, {**arguments, "use_cache": True}, cache_name)
+    return Batch(ids, pads, {**arguments, "use_cache": True}, cache_name)
 
 
-def read_prompts(ids: torch.Tensor, config: Any, arguments: dict[str, Any]) -> Prompts:
-    """Check that the tokens alone decide this prefill's KV, and that skipping part of it changes no output."""
+def read_batch(ids: torch.Tensor, config: Any, arguments: dict[str, Any]) -> Batch:
+    """The batch of a call of `generate`.
+
+    Raises UnsupportedError unless its tokens alone decide its KV, and skipping part of it changes no output.
+    """
     cache_name = next((name for name in CACHE_NAMES if arguments.get(name) is not None), None)
     if cache_name is None or not config.use_cache:
         raise UnsupportedError("the call uses no cache")
@@ -105,7 +108,7 @@ def read_prompts(ids: torch.Tensor, config: Any, arguments: dict[str, Any]) -> P
         if value is not None and name in _TOKEN_TYPES and value.any():
             raise UnsupportedError(f"the call passes {name} other than zero, which are not part of the key")
     rest = {name: value for name, value in arguments.items() if name not in CACHE_NAMES}
-    return Prompts(ids, _read_pads(ids, arguments), rest, cache_name)
+    return Batch(ids, _read_pads(ids, arguments), rest, cache_name)
 
 
 def _read_pads(ids: torch.Tensor, arguments: dict[str, Any]) -> list[int]:

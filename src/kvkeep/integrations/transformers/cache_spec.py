@@ -1,4 +1,7 @@
-"""What a model keeps in its cache, read from the cache's own layers after a short prefill."""
+"""What a model keeps in its cache, read from the cache's own layers after a short prefill.
+
+The disk tier stores these classes as JSON, so the names of their fields must stay.
+"""
 
 from collections.abc import Iterator, Mapping
 from functools import cached_property
@@ -41,8 +44,8 @@ class _Frozen(BaseModel):
     model_config = ConfigDict(frozen=True)
 
 
-class TensorKind(_Frozen):
-    """A cache tensor, less its batch dimension and, for keys and values, its tokens."""
+class TensorSpec(_Frozen):
+    """The shape, dtype and device of a cache tensor, less its batch dimension and any token dimension."""
 
     shape: tuple[int, ...]
     dtype_name: str
@@ -58,36 +61,39 @@ class TensorKind(_Frozen):
         return prod(self.shape) * self.dtype.itemsize
 
 
-class Attention(_Frozen):
+class AttentionLayer(_Frozen):
     """A layer with keys and values, shaped [batch, heads, tokens, width]. MLA keeps its latents the same way."""
 
     layer: int
     window: int | None
-    keys: TensorKind
-    values: TensorKind
+    keys: TensorSpec
+    values: TensorSpec
 
 
-class Recurrence(_Frozen):
-    """One of a layer's states."""
+class RecurrentState(_Frozen):
+    """One state tensor of a recurrent or convolutional layer."""
 
     layer: int
     kind: Literal["conv", "recurrent"]
     slot: int
-    tensor: TensorKind
+    tensor: TensorSpec
 
     def of(self, cache: Any) -> torch.Tensor:
+        """This state's tensor in a transformers cache."""
         state: torch.Tensor = getattr(cache.layers[self.layer], f"{self.kind}_states")[self.slot]
         return state
 
 
-class Anatomy(_Frozen):
-    attention: tuple[Attention, ...]
-    states: tuple[Recurrence, ...]
+class CacheSpec(_Frozen):
+    """All the tensors in a model's cache, and the layout of pages that follows from them."""
+
+    attention: tuple[AttentionLayer, ...]
+    states: tuple[RecurrentState, ...]
     primed: tuple[tuple[int, int], ...]
     """The layers and slots that report a previous state once they have seen a token."""
 
     @cached_property
-    def attention_groups(self) -> list[list[Attention]]:
+    def attention_groups(self) -> list[list[AttentionLayer]]:
         """The attention layers by window. These are the layout's first groups; the states are its last."""
         windows = dict.fromkeys(layer.window for layer in self.attention)
         return [[layer for layer in self.attention if layer.window == window] for window in windows]
@@ -103,12 +109,32 @@ class Anatomy(_Frozen):
             groups.append(Group(State(), PAGE_TOKENS, tuple(state.tensor.size for state in self.states)))
         return Layout(tuple(groups))
 
+    def create_states(self, cache: Any, rows: int) -> None:
+        """Give an empty cache its state tensors, to be filled from a hit."""
+        for state in self.states:
+            spec = state.tensor
+            like = torch.empty((rows, *spec.shape), dtype=spec.dtype, device=spec.device)
+            cache.layers[state.layer].lazy_initialization(**{f"{state.kind}_states": like}, state_idx=state.slot)
 
-def read_anatomy(cache: Any, tokens: int) -> Anatomy:
+    def resume_states(self, cache: Any, length: int) -> None:
+        """Tell a cache's recurrent layers that their states stand for `length` tokens."""
+        for index, slot in self.primed:
+            cache.layers[index].has_previous_state[slot] = True
+        for index in {state.layer for state in self.states}:
+            if (counter := getattr(cache.layers[index], "cumulative_length_linear", None)) is not None:
+                counter.fill_(length)
+
+
+def first_attended(window: int | None, length: int) -> int:
+    """The first of `length` tokens that the next token attends to."""
+    return 0 if window is None else max(length - window + 1, 0)
+
+
+def read_cache_spec(cache: Any, tokens: int) -> CacheSpec:
     """Describe a cache that holds one sequence of `tokens` tokens, or name what is not understood."""
     _refuse_unknown_tensors("the cache", cache, {"layers"})
-    attention: list[Attention] = []
-    states: list[Recurrence] = []
+    attention: list[AttentionLayer] = []
+    states: list[RecurrentState] = []
     primed: list[tuple[int, int]] = []
     for index, layer in enumerate(cache.layers):
         where = f"cache layer {index} ({type(layer).__name__})"
@@ -121,33 +147,35 @@ def read_anatomy(cache: Any, tokens: int) -> Anatomy:
         primed += [(index, slot) for slot, flag in getattr(layer, "has_previous_state", {}).items() if flag]
     if not attention and not states:
         raise UnsupportedError("the model writes nothing to its cache")
-    return Anatomy(attention=tuple(attention), states=tuple(states), primed=tuple(primed))
+    return CacheSpec(attention=tuple(attention), states=tuple(states), primed=tuple(primed))
 
 
-def _read_attention(where: str, index: int, layer: Any, tokens: int) -> Attention:
+def _read_attention(where: str, index: int, layer: Any, tokens: int) -> AttentionLayer:
     window = getattr(layer, "sliding_window", None)
     held = tokens if window is None else min(tokens, window - 1)
-    kinds = []
+    specs = []
     for tensor in (layer.keys, layer.values):
         if tensor is None or tensor.ndim != 4 or tensor.shape[2] != held:
             raise UnsupportedError(f"{where} does not hold one key and one value for each token")
-        kinds.append(_kind(where, tensor, (tensor.shape[1], tensor.shape[3])))
-    return Attention(layer=index, window=window, keys=kinds[0], values=kinds[1])
+        specs.append(_tensor_spec(where, tensor, (tensor.shape[1], tensor.shape[3])))
+    return AttentionLayer(layer=index, window=window, keys=specs[0], values=specs[1])
 
 
-def _read_states(where: str, index: int, layer: Any) -> Iterator[Recurrence]:
+def _read_states(where: str, index: int, layer: Any) -> Iterator[RecurrentState]:
     kind: Literal["conv", "recurrent"]
     for kind in ("conv", "recurrent"):
         for slot, tensor in getattr(layer, f"{kind}_states", {}).items():
             if tensor is not None:
-                yield Recurrence(layer=index, kind=kind, slot=slot, tensor=_kind(where, tensor, tensor.shape[1:]))
+                yield RecurrentState(
+                    layer=index, kind=kind, slot=slot, tensor=_tensor_spec(where, tensor, tensor.shape[1:])
+                )
 
 
-def _kind(where: str, tensor: torch.Tensor, shape: tuple[int, ...]) -> TensorKind:
+def _tensor_spec(where: str, tensor: torch.Tensor, shape: tuple[int, ...]) -> TensorSpec:
     if type(tensor) is not torch.Tensor or tensor.shape[0] != 1 or not tensor.numel():
         raise UnsupportedError(f"{where} holds a {type(tensor).__name__} of shape {tuple(tensor.shape)} for one row")
     check_device(tensor.device)
-    return TensorKind(shape=tuple(shape), dtype_name=str(tensor.dtype).split(".")[1], device=str(tensor.device))
+    return TensorSpec(shape=tuple(shape), dtype_name=str(tensor.dtype).split(".")[1], device=str(tensor.device))
 
 
 def _refuse_unknown_tensors(where: str, holder: object, known: set[str]) -> None:
