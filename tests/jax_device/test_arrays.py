@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from kvkeep import Full, Group, JaxDevice, Keys, Layout, Lease, SettingsError, Span, Store, UnsupportedError
-from kvkeep.devices.jax import programs, transfer
-from kvkeep.devices.jax.live import LiveArrays
+from kvkeep.devices.jax import job_copier, programs
+from kvkeep.devices.jax.live_arrays import LiveArrays
 from tests.support import jax_engine
 from tests.support.faults import records
 from tests.support.jax_engine import PLATFORMS, devices, page_bytes, sharding
@@ -141,8 +141,10 @@ def test_a_mesh_with_explicit_axes_that_is_set():
 def test_gathers_go_to_pinned_memory_on_an_accelerator(platform, monkeypatch):
     if platform == "cpu":
         jax_engine.as_on_an_accelerator(monkeypatch)
-    kinds, read = set(), transfer.Gathered.read
-    monkeypatch.setattr(transfer.Gathered, "read", lambda *a: kinds.add(a[0]._result.sharding.memory_kind) or read(*a))
+    kinds, read = set(), job_copier.Gathered.read
+    monkeypatch.setattr(
+        job_copier.Gathered, "read", lambda *a: kinds.add(a[0]._result.sharding.memory_kind) or read(*a)
+    )
     move(Pages(devices(platform)[0]), Pages(devices(platform)[0], seed=1))
     assert kinds == {"pinned_host"}
 
@@ -159,7 +161,7 @@ def test_a_load_donates_and_needs_no_copy_of_the_pool(dtype, platform):
     assert all(array.is_deleted() for array in before)
     assert [array.unsafe_buffer_pointer() for array in pages.kv[0]] == addresses
 
-    kind = programs.Kind((1 << 14, 4, 4, 64), jnp.dtype(dtype), pages.kv[0][0].format, 0)
+    kind = programs.ArraySpec((1 << 14, 4, 4, 64), jnp.dtype(dtype), pages.kv[0][0].format, 0)
     large = programs.Programs(kind, 2, 4)
     for program in (large._gather, large._scatter, programs.page_copier(kind, 2)):
         assert program.memory_analysis().temp_size_in_bytes < 32 * kind.page_bytes

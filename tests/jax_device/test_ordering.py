@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from kvkeep import Lease, Store
-from kvkeep.devices.jax.staging import PIECES
-from kvkeep.devices.jax.transfer import Transfer
+from kvkeep.devices.jax.buffers import PIECES
+from kvkeep.devices.jax.job_copier import JobCopier
 from tests.support.engine import HYBRID, LARGE, sequence
 from tests.support.faults import Stall, eventually
 from tests.support.jax_engine import PLATFORMS, JaxEngine
@@ -23,8 +23,8 @@ STAGING = 1 << 20
 
 
 def is_idle(engine, store):
-    stats, outward = store.stats(), engine.device._live.outward
-    return not any((stats.jobs, stats.leases, outward.snapshots.used, outward.working.used))
+    stats, buffers = store.stats(), engine.device.live.gather_buffers
+    return not any((stats.jobs, stats.leases, buffers.snapshots.used, buffers.working.used))
 
 
 def test_a_fence_tells_whether_the_steps_have_ended():
@@ -41,7 +41,7 @@ def test_a_fence_tells_whether_the_steps_have_ended():
 def test_a_save_larger_than_staging_keeps_its_lease_and_follows_the_live_arrays(ram, platform, disk, monkeypatch):
     engine = JaxEngine(platform, LARGE, 80, staging=STAGING)
     with Store(ram=ram, disk=disk, chunk_tokens=12, timeout=30) as store:
-        with Stall(monkeypatch, Transfer, "to_host") as stall:
+        with Stall(monkeypatch, JobCopier, "to_host") as stall:
             request = engine.start_save(store, TOKENS)
             assert stall.reached.wait(60)
             engine.compute(sequence(64, seed=1))
@@ -49,7 +49,7 @@ def test_a_save_larger_than_staging_keeps_its_lease_and_follows_the_live_arrays(
         assert store.flush()
         assert engine.fetch(store, TOKENS) == 128
         eventually(lambda: is_idle(engine, store))
-    assert engine.device._live.outward.allocated <= STAGING * 3 / 2  # All workers together gather eight pieces.
+    assert engine.device.live.gather_buffers.allocated <= STAGING * 3 / 2  # All workers together gather eight pieces.
 
 
 def test_jobs_behind_a_stuck_step_end_in_a_miss_and_hold_bounded_memory():
@@ -67,7 +67,7 @@ def test_jobs_behind_a_stuck_step_end_in_a_miss_and_hold_bounded_memory():
                 store.cancel(store.save(keys, spans, fence=engine.device.fence(), lease=Lease()))
                 eventually(lambda: is_idle(engine, store))
                 assert store.lookup(keys) == 0
-        assert engine.device._live.outward.allocated <= STAGING * (1 + 2 / PIECES)
+        assert engine.device.live.gather_buffers.allocated <= STAGING * (1 + 2 / PIECES)
         assert engine.fetch(store, TOKENS) == 128
 
 
@@ -94,7 +94,7 @@ def test_saves_and_loads_of_two_models_behind_a_stuck_step_block_no_dispatch():
                 engine.compute(sequence(4))
                 tickets.append(store.save(save.keys, save.spans, fence=engine.device.fence(), lease=save.lease))
                 tickets.append(store.load(load.keys, load.spans, fence=engine.device.fence(), lease=load.lease))
-            eventually(lambda: not engines[0].device._live.banks[0].backlog.has_room())
+            eventually(lambda: not engines[0].device.live.banks[0].queue.has_room())
             for engine in engines * 4:
                 engine.compute(sequence(4))
             for ticket in tickets:
@@ -112,7 +112,7 @@ def test_pages_larger_than_a_sixteenth_of_staging_do_not_overfill_it():
         with engine.slow_step():
             request = engine.start_save(store, sequence(33))
             assert not request.releases
-            assert engine.device._live.outward.snapshots.used == 128 << 10
+            assert engine.device.live.gather_buffers.snapshots.used == 128 << 10
         assert store.flush()
         assert engine.fetch(store, sequence(33)) == 32
 

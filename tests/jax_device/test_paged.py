@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from kvkeep import Full, Group, JaxPages, Layout, PagedCache, SettingsError, State, Window
-from kvkeep.devices.jax.transfer import Transfer
+from kvkeep.devices.jax.job_copier import JobCopier
 from tests.support.faults import Stall
 from tests.support.jax_engine import PLATFORMS, brake, devices, page_bytes, sharding, write
 
@@ -53,7 +53,7 @@ def read(cache, sequence):
 def test_eviction_waits_for_neither_the_running_step_nor_the_host_copy(platform, monkeypatch):
     first, second = (list(range(start, start + PAGE * PAGES)) for start in (0, 100))
     with open_cache(platform, save="on_eviction") as cache:
-        with brake(devices(platform)[0]) as zero, Stall(monkeypatch, Transfer, "to_host"):
+        with brake(devices(platform)[0]) as zero, Stall(monkeypatch, JobCopier, "to_host"):
             prefill(cache, first, zero).close()
             prefill(cache, second, zero).close()
             assert not cache.store.stats().saved_bytes["ram"]
@@ -67,7 +67,7 @@ def test_eviction_waits_for_neither_the_running_step_nor_the_host_copy(platform,
 
 def test_a_sequence_resumes_while_its_eviction_is_still_on_the_way(monkeypatch):
     tokens = list(range(PAGE * PAGES))
-    with open_cache(save="on_eviction") as cache, Stall(monkeypatch, Transfer, "to_host") as stall:
+    with open_cache(save="on_eviction") as cache, Stall(monkeypatch, JobCopier, "to_host") as stall:
         sequence = prefill(cache, tokens)
         sequence.suspend()
         prefill(cache, [7] * len(tokens)).close()

@@ -13,8 +13,8 @@ import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from kvkeep import JaxDevice
-from kvkeep.devices.jax import programs, transfer
-from kvkeep.devices.jax.live import LiveArrays
+from kvkeep.devices.jax import job_copier, programs
+from kvkeep.devices.jax.live_arrays import LiveArrays
 from kvkeep.host.memory import allocate
 from tests.support import engine as checking
 
@@ -44,10 +44,10 @@ def page_bytes(array, axis=0):
 
 def as_on_an_accelerator(monkeypatch):
     """Unflattened gathers, pinned host memory and uploads in one block. Only the compiler's options stay the CPU's."""
-    for module in (programs, transfer):
+    for module in (job_copier, programs):
         monkeypatch.setattr(module, "has_host_memory", lambda _: False)
-    monkeypatch.setattr("kvkeep.devices.jax.banks.programs", _accelerator_programs)
-    monkeypatch.setattr(transfer, "_pinned", transfer._pinned.__wrapped__)
+    monkeypatch.setattr("kvkeep.devices.jax.pieces.programs", _accelerator_programs)
+    monkeypatch.setattr(job_copier, "_pinned", job_copier._pinned.__wrapped__)
 
 
 _accelerator_programs = functools.cache(programs.Programs)
@@ -151,8 +151,8 @@ def read_by_address(monkeypatch, engine):
         for chunk, placement in moves:
             chunk[:] = np.concatenate([segment[list(placement.pages)].ravel() for segment in memory])
 
-    monkeypatch.setattr(transfer.Transfer, "snapshot", lambda *_: False)
-    monkeypatch.setattr(transfer.Transfer, "to_host", to_host)
+    monkeypatch.setattr(job_copier.JobCopier, "snapshot", lambda *_: False)
+    monkeypatch.setattr(job_copier.JobCopier, "to_host", to_host)
 
 
 def use_first_handles(monkeypatch, engine):

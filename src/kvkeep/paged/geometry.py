@@ -17,6 +17,8 @@ from typing import Protocol
 from kvkeep.core.extents import aligned
 from kvkeep.core.layout import Layout
 from kvkeep.devices.base import Device
+from kvkeep.errors import SettingsError
+from kvkeep.host.sizes import enough, format_size
 
 _PADDING = 1 / 16
 """The share of a slab that may go unused. Allowing none would make slabs as large as the sizes' common multiple."""
@@ -74,3 +76,10 @@ class Arena(Device, Protocol):
 
     def copy(self, group: int, sources: Sequence[int], targets: Sequence[int]) -> None:
         """Copy whole pages on the compute stream: after the work issued so far, and before any that follows."""
+
+
+def no_room_error(size: int, free: int, device: object) -> SettingsError:
+    return SettingsError(
+        f"device_size: {format_size(size)} is more than the {format_size(free)} that {device} has free. "
+        f"Example: {enough(free // 2)}"
+    )

@@ -10,11 +10,11 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from kvkeep.core.layout import Layout
 from kvkeep.devices.jax.device import STAGING, JaxDevice, JaxFence
-from kvkeep.devices.jax.programs import own_modes, page_copier
+from kvkeep.devices.jax.programs import default_modes, page_copier
 from kvkeep.errors import SettingsError
 from kvkeep.host.limits import available_memory
 from kvkeep.host.sizes import enough, format_size
-from kvkeep.paged.geometry import Geometry
+from kvkeep.paged.geometry import Geometry, no_room_error
 
 
 class JaxPages:
@@ -56,7 +56,8 @@ class JaxArena(JaxDevice):
     def __init__(self, geometry: Geometry, pages: JaxPages) -> None:
         owners = pages.owners(geometry.layout)
         counts = {owner: geometry.page_count(group) for group, owner in enumerate(owners)}
-        _check_room(geometry.size)
+        if jax.default_backend() == "cpu" and geometry.size > (free := available_memory()):
+            raise no_room_error(geometry.size, free, "cpu")  # The system would grant it, and later kill the process.
         try:
             sets = [[_zeros(page, counts[at], pages.page_axis) for page in each] for at, each in enumerate(pages.sets)]
             jax.block_until_ready(sets)
@@ -75,16 +76,16 @@ class JaxArena(JaxDevice):
             page_axis=pages.page_axis,
             staging=pages.staging,
         )
-        self._copiers = [(bank, page_copier(bank.kind, bank.count)) for bank in self._live.banks]
+        self._copiers = [(bank, page_copier(bank.spec, bank.count)) for bank in self.live.banks]
 
     @contextlib.contextmanager
     def arrays(self) -> Iterator[list[list[jax.Array]]]:
         with self.hold():
             yield self._sets
-            self._live.check()
+            self.live.check()
 
     def fence(self) -> JaxFence:
-        if self._live.turns.is_mine():
+        if self.live.lock.is_held():
             raise RuntimeError("leave `with cache.arrays()` before calling the cache: its copies wait for the arrays")
         return super().fence()
 
@@ -92,8 +93,8 @@ class JaxArena(JaxDevice):
         with self.hold():
             for bank, copier in self._copiers:
                 for source, target in zip(sources, targets, strict=True) if bank.group == group else ():
-                    with own_modes(bank.kind.dtype):
-                        self._live.replace(bank, copier(self._live.current(bank), np.int32(source), np.int32(target)))
+                    with default_modes(bank.spec.dtype):
+                        self.live.replace(bank, copier(self.live.current(bank), np.int32(source), np.int32(target)))
 
 
 def _zeros(page: jax.ShapeDtypeStruct, count: int, axis: int) -> jax.Array:
@@ -102,12 +103,3 @@ def _zeros(page: jax.ShapeDtypeStruct, count: int, axis: int) -> jax.Array:
         spec = [*sharding.spec, *[None] * (page.ndim - len(sharding.spec))]
         sharding = NamedSharding(sharding.mesh, PartitionSpec(*spec[:axis], None, *spec[axis:]))
     return jnp.zeros((*page.shape[:axis], count, *page.shape[axis:]), page.dtype, device=sharding)
-
-
-def _check_room(size: int) -> None:
-    """On the CPU the system would grant more than it has, and kill the process as the pages fill."""
-    if jax.default_backend() == "cpu" and size > (free := available_memory()):
-        raise SettingsError(
-            f"device_size: {format_size(size)} is more than the {format_size(free)} that cpu has free. "
-            f"Example: {enough(free // 2)}"
-        )

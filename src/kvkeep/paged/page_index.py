@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field
 
 from kvkeep.core.keys import Key
 from kvkeep.core.layout import Layout
@@ -16,46 +16,28 @@ _SIBLINGS = 8
 """Of the pages that follow one key, only the latest are compared token by token, so that matching takes fixed time."""
 
 
+@dataclass(eq=False, repr=False, slots=True)
 class Page:
     """One page on the device. It has a `prompt` while it is published in the index, and its bytes never change then."""
 
-    __slots__ = (
-        "copies",
-        "group",
-        "holds",
-        "index",
-        "key",
-        "number",
-        "parent",
-        "priority",
-        "prompt",
-        "queue",
-        "saved",
-        "tokens",
-        "users",
-    )
-
-    def __init__(self, group: int, number: int) -> None:
-        self.group = group
-        self.number = number
-        self.users = 1
-        """How many active sequences use it. A page that has none waits in a `queue` to be evicted."""
-        self.holds = 0
-        """How many suspended sequences want it back."""
-        self.copies = 0
-        """How many saves and loads in flight lease it."""
-        self.priority = 0
-        self.prompt: Prompt | None = None
-        self.key: Key | None = None
-        self.parent: Key | None = None
-        self.saved = False
-
-    if TYPE_CHECKING:
-        queue: OrderedDict["Page", None]
-        index: int
-        """Its place in `prompt`."""
-        tokens: int
-        """How many of its tokens are that prompt's."""
+    group: int
+    number: int
+    users: int = 1
+    """How many active sequences use it. A page that has none waits in a `queue` to be evicted."""
+    holds: int = 0
+    """How many suspended sequences want it back."""
+    copies: int = 0
+    """How many saves and loads in flight lease it."""
+    priority: int = 0
+    prompt: Prompt | None = None
+    key: Key | None = None
+    parent: Key | None = None
+    saved: bool = False
+    queue: OrderedDict["Page", None] = field(init=False)
+    index: int = field(init=False)
+    """Its place in `prompt`."""
+    tokens: int = field(init=False)
+    """How many of its tokens are that prompt's."""
 
 
 class PageIndex:

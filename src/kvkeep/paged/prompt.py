@@ -2,7 +2,7 @@
 
 import secrets
 from array import array
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -22,17 +22,15 @@ def token_array(tokens: Tokens) -> "array[int]":
         raise ValueError("tokens must be one flat sequence of integers from 0 to 2**32 - 1") from None
 
 
+@dataclass(eq=False, repr=False, slots=True)
 class Prompt:
     """Token ids and their keys. It only ever grows, so pages that refer to it stay right."""
 
-    __slots__ = ("is_private", "keys", "root", "tokens")
-
-    def __init__(self, keys: Keys, tokens: "array[int]", root: Key | None, is_private: bool = False) -> None:
-        self.keys = keys
-        self.tokens = tokens
-        self.root = root
-        """The key that the first page follows. None if equal tokens do not prove equal KV within a page."""
-        self.is_private = is_private
+    keys: Keys
+    tokens: "array[int]"
+    root: Key | None
+    """The key that the first page follows. None if equal tokens do not prove equal KV within a page."""
+    is_private: bool = False
 
     def __len__(self) -> int:
         return len(self.tokens)

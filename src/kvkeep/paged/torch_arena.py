@@ -8,11 +8,9 @@ import torch
 
 from kvkeep.devices.copiers import choose_path
 from kvkeep.devices.torch import TorchDevice, check_device
-from kvkeep.errors import SettingsError
 from kvkeep.host.limits import available_memory
 from kvkeep.host.memory import allocate
-from kvkeep.host.sizes import enough, format_size
-from kvkeep.paged.geometry import Geometry
+from kvkeep.paged.geometry import Geometry, no_room_error
 
 
 class TorchArena(TorchDevice):
@@ -49,8 +47,4 @@ def _allocate(size: int, device: torch.device) -> torch.Tensor:
             return torch.zeros(size, dtype=torch.uint8, device=device)
         if size <= free_memory(device):  # The system would grant more, and kill the process when the pages fill.
             return torch.from_numpy(allocate(size))
-    free = free_memory(device)
-    raise SettingsError(
-        f"device_size: {format_size(size)} is more than the {format_size(free)} that {device} has free. "
-        f"Example: {enough(free // 2)}"
-    )
+    raise no_room_error(size, free_memory(device), device)

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from kvkeep.core.layout import Layout
 from kvkeep.devices.base import Move
-from kvkeep.devices.jax.live import Get, LiveArrays, Put
-from kvkeep.devices.jax.transfer import Transfer
-from kvkeep.devices.jax.turns import Check, never, poll, within
+from kvkeep.devices.jax.dispatch import Check, deadline_in, no_deadline, poll
+from kvkeep.devices.jax.job_copier import JobCopier
+from kvkeep.devices.jax.live_arrays import Get, LiveArrays, Put
 from kvkeep.errors import SettingsError
 from kvkeep.host.sizes import parse_size
 
@@ -31,31 +31,31 @@ class JaxDevice:
         except ValueError as error:
             raise SettingsError(f"staging: {error}. Example: {STAGING}") from None
         self.layout = layout
-        self._live = LiveArrays(layout, get, put, page_axis, size)
+        self.live = LiveArrays(layout, get, put, page_axis, size)
 
     def hold(self) -> AbstractContextManager[None]:
         """Touch the arrays only in here: from reading them to storing what the step returns. Wait for nothing in it."""
-        return self._live.turns.take()
+        return self.live.lock.hold()
 
     def page_count(self, group: int) -> int:
-        return self._live.page_count(group)
+        return self.live.page_count(group)
 
     def fence(self) -> "JaxFence":
         """Mark the steps dispatched so far. `get` must already return their results."""
-        self._live.check()
+        self.live.check()
         return JaxFence(self)
 
     def to_host(self, moves: Sequence[Move]) -> None:
-        Transfer(self._live, never).to_host(moves)
+        JobCopier(self.live, no_deadline).to_host(moves)
 
     def to_device(self, moves: Sequence[Move]) -> None:
         """The scatters may still be queued when this returns, but they have let go of the chunks."""
-        Transfer(self._live, never).to_device(moves)
+        JobCopier(self.live, no_deadline).to_device(moves)
 
 
 @dataclass(frozen=True)
 class JaxFence:
-    """It holds no array: whatever the engine has from now on descends from the arrays that it marks."""
+    """Holds no array: XLA orders any copy from the engine's later arrays after the steps that this marks."""
 
     device: JaxDevice
 
@@ -64,14 +64,14 @@ class JaxFence:
             raise SettingsError("copier: the kernel copies torch tensors, and these are JAX arrays. Example: auto")
         return self
 
-    def bind(self, check: Check) -> Transfer:
-        return Transfer(self.device._live, check)
+    def bind(self, check: Check) -> JobCopier:
+        return JobCopier(self.device.live, check)
 
     def wait(self, seconds: float) -> bool:
         """Whether the arrays became ready, with any later steps too. Jobs do not call this."""
-        check = within(seconds)
+        check = deadline_in(seconds)
         try:
-            poll(lambda: self.device._live.is_ready(check), check)
+            poll(lambda: self.device.live.is_ready(check), check)
         except TimeoutError:
             return False
         return True

@@ -32,24 +32,30 @@ _TOKEN_FLOPS = 1024
 
 
 class Shard(NamedTuple):
+    """The pages of an array that one device holds."""
+
     pages: slice
     within: tuple[slice, ...]
     """Its part of each of those pages."""
 
 
 @dataclass(frozen=True)
-class Kind:
-    """All that a program depends on in one array of pages."""
+class ArraySpec:
+    """The shape, dtype and sharding of an array of pages: all that a compiled program depends on."""
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     format: Format
     axis: int
-    """The one that counts pages."""
+    """The axis that counts pages."""
 
     @property
     def sharding(self) -> Sharding:
         return self.format.sharding
+
+    @property
+    def first_device(self) -> Any:
+        return min(self.sharding.device_set, key=lambda device: device.id)
 
     @functools.cached_property
     def page_shape(self) -> tuple[int, ...]:
@@ -78,77 +84,83 @@ class Kind:
         return {device: Shard(index.pop(self.axis), tuple(index)) for device, index in cuts}
 
     @functools.cached_property
-    def spec(self) -> tuple[Any, ...]:
-        spec = tuple(self.sharding.spec) if isinstance(self.sharding, NamedSharding) else ()
-        return spec + (None,) * (len(self.shape) - len(spec))
+    def partition(self) -> tuple[Any, ...]:
+        """The mesh axes that each dimension is split over."""
+        split = tuple(self.sharding.spec) if isinstance(self.sharding, NamedSharding) else ()
+        return split + (None,) * (len(self.shape) - len(split))
 
-    def sharded(self, *spec: Any) -> Sharding:
+    def sharded(self, *partition: Any) -> Sharding:
         """Another sharding over the same devices."""
         if isinstance(self.sharding, NamedSharding):
-            return NamedSharding(self.sharding.mesh, PartitionSpec(*spec))
+            return NamedSharding(self.sharding.mesh, PartitionSpec(*partition))
         return self.sharding
 
 
 class Programs:
-    """Moves `rows` pages of `count` arrays of one kind. Rows that are not needed name a page beyond the last.
+    """Moves `rows` pages of `count` arrays with one spec. Rows that are not needed name a page beyond the last.
 
-    Each shard gathers into staging of its own, shaped [array, row, element]. If the pages are dealt to shards, only
+    Each shard gathers into staging of its own, shaped [array, row, element]. If the page axis is sharded, only
     the row of a page's owner means anything.
     """
 
-    def __init__(self, kind: Kind, count: int, rows: int) -> None:
+    def __init__(self, spec: ArraySpec, count: int, rows: int) -> None:
         self.rows = rows
-        self._kind, self._cpu = kind, has_host_memory(kind.sharding)
-        pool = [jax.ShapeDtypeStruct(kind.shape, kind.dtype, sharding=kind.format)] * count
-        numbers = jax.ShapeDtypeStruct((rows,), np.int32, sharding=kind.sharded())
-        token = jax.ShapeDtypeStruct((_TOKEN_FLOPS,), np.int32, sharding=kind.sharded())
-        width = prod(kind.shard_page_shape) * len(kind.shards)
-        names = tuple(jax.tree.leaves(kind.spec)) or None
-        self.outward = jax.ShapeDtypeStruct((count, rows, width), kind.dtype, sharding=kind.sharded(None, None, names))
+        self._spec, self._cpu = spec, has_host_memory(spec.sharding)
+        pool = [jax.ShapeDtypeStruct(spec.shape, spec.dtype, sharding=spec.format)] * count
+        numbers = jax.ShapeDtypeStruct((rows,), np.int32, sharding=spec.sharded())
+        token = jax.ShapeDtypeStruct((_TOKEN_FLOPS,), np.int32, sharding=spec.sharded())
+        width = prod(spec.shard_page_shape) * len(spec.shards)
+        names = tuple(jax.tree.leaves(spec.partition)) or None
+        self.gather_buffer = jax.ShapeDtypeStruct(
+            (count, rows, width), spec.dtype, sharding=spec.sharded(None, None, names)
+        )
         # An accelerator wants one large transfer. The CPU transfers nothing, but would copy each slice of a block.
         lead = (rows,) if self._cpu else (count, rows)
-        rest = kind.spec[: kind.axis] + kind.spec[kind.axis + 1 :]
+        rest = spec.partition[: spec.axis] + spec.partition[spec.axis + 1 :]
         self._block = jax.ShapeDtypeStruct(
-            (*lead, *kind.page_shape), kind.dtype, sharding=kind.sharded(*[None] * len(lead), *rest)
+            (*lead, *spec.page_shape), spec.dtype, sharding=spec.sharded(*[None] * len(lead), *rest)
         )
         blocks = [self._block] * count if self._cpu else self._block
         # As constants, these would make XLA compile one kernel for each array.
-        with own_modes(kind.dtype):
-            self._places = jax.device_put([np.int32(at) for at in range(count)], kind.sharded())
-        places = [jax.ShapeDtypeStruct((), np.int32, sharding=kind.sharded())] * count
-        self._gather = _compile(kind, self._gathered, (self.outward, pool, numbers, places), (self.outward, token))
-        self._scatter = _compile(kind, self._scattered, (pool, blocks, numbers), (pool, token))
+        with default_modes(spec.dtype):
+            self._places = jax.device_put([np.int32(at) for at in range(count)], spec.sharded())
+        places = [jax.ShapeDtypeStruct((), np.int32, sharding=spec.sharded())] * count
+        self._gather = _compile(
+            spec, self._gathered, (self.gather_buffer, pool, numbers, places), (self.gather_buffer, token)
+        )
+        self._scatter = _compile(spec, self._scattered, (pool, blocks, numbers), (pool, token))
 
     def blank(self) -> jax.Array:
-        """Not made by a program, which would queue behind the steps and take a gather's place there."""
-        with own_modes(self._kind.dtype):
+        """A new gather buffer. It is uploaded, since a program to make it would queue behind the engine's steps."""
+        with default_modes(self._spec.dtype):
             return cast(
-                jax.Array, jax.device_put(np.zeros(self.outward.shape, self._kind.dtype), self.outward.sharding)
+                jax.Array,
+                jax.device_put(np.zeros(self.gather_buffer.shape, self._spec.dtype), self.gather_buffer.sharding),
             )
 
     def gather(self, staging: jax.Array, arrays: list[jax.Array], numbers: Numbers) -> tuple[jax.Array, jax.Array]:
         """Donates `staging`. Returns its successor, and a token that is ready when that is."""
-        with own_modes(self._kind.dtype):
+        with default_modes(self._spec.dtype):
             successor, token = self._gather(staging, arrays, numbers, self._places)
         return successor, token
 
     def upload(self, staging: npt.NDArray[Any]) -> Any:
         """Host staging, shaped [array, row, *page], as `scatter` takes it. JAX may read it until that has ended."""
         blocks, sharding = list(staging) if self._cpu else staging, self._block.sharding
-        # Left to `scatter`, shards would be cut out and copied while the engine waits for its turn.
-        with own_modes(self._kind.dtype):
+        # Left to `scatter`, shards would be cut out and copied while the engine waits for the lock.
+        with default_modes(self._spec.dtype):
             return blocks if self._cpu and sharding.num_devices == 1 else jax.device_put(blocks, sharding)
 
     def scatter(self, arrays: list[jax.Array], uploaded: Any, numbers: Numbers) -> tuple[list[jax.Array], jax.Array]:
         """Donates `arrays`. Returns their successors, and a token that is ready when they are."""
-        with own_modes(self._kind.dtype):
+        with default_modes(self._spec.dtype):
             successors, token = self._scatter(arrays, uploaded, numbers)
         return successors, token
 
     def _gathered(
         self, staging: jax.Array, pool: list[jax.Array], numbers: jax.Array, places: list[jax.Array]
     ) -> tuple[jax.Array, jax.Array]:
-        axis, own = self._kind.axis, self._own(numbers)
+        axis, own = self._spec.axis, self._shard_numbers(numbers)
         for array, place in zip(pool, places, strict=True):
             # Long rows make fast loops on the CPU. In an accelerator's tiled memory, this reshape may be a copy.
             source = array.reshape(*array.shape[: axis + 1], -1) if self._cpu else array
@@ -157,42 +169,42 @@ class Programs:
         return staging, _token(numbers)
 
     def _scattered(self, pool: list[jax.Array], staging: Any, numbers: jax.Array) -> tuple[list[jax.Array], jax.Array]:
-        axis = self._kind.axis
-        where = (*[slice(None)] * axis, self._own(numbers))
+        axis = self._spec.axis
+        where = (*[slice(None)] * axis, self._shard_numbers(numbers))
         successors = [
             array.at[where].set(jnp.moveaxis(pages, 0, axis), mode="drop")
             for array, pages in zip(pool, staging, strict=True)
         ]
         return successors, _token(numbers)
 
-    def _own(self, numbers: jax.Array) -> jax.Array:
+    def _shard_numbers(self, numbers: jax.Array) -> jax.Array:
         """Page numbers within this shard. Those of other shards lie beyond its end."""
-        kind = self._kind
-        if kind.shard_pages == kind.shape[kind.axis]:
+        spec = self._spec
+        if spec.shard_pages == spec.shape[spec.axis]:
             return numbers
-        numbers = numbers - lax.axis_index(kind.spec[kind.axis]) * kind.shard_pages
-        return jnp.where(numbers < 0, kind.shard_pages, numbers)
+        numbers = numbers - lax.axis_index(spec.partition[spec.axis]) * spec.shard_pages
+        return jnp.where(numbers < 0, spec.shard_pages, numbers)
 
 
 @functools.lru_cache(maxsize=64)
-def page_copier(kind: Kind, count: int) -> Callable[..., list[jax.Array]]:
-    """(arrays, which are donated; a source page; a target page) -> arrays. The pages must not be dealt to shards."""
+def page_copier(spec: ArraySpec, count: int) -> Callable[..., list[jax.Array]]:
+    """Compile `copy(arrays, source, target)`, which donates the arrays. Their page axis must not be sharded."""
 
     def copy(pool: list[jax.Array], source: jax.Array, target: jax.Array) -> list[jax.Array]:
-        pages = lax.optimization_barrier([lax.dynamic_slice_in_dim(array, source, 1, kind.axis) for array in pool])
-        return [lax.dynamic_update_slice_in_dim(*pair, target, kind.axis) for pair in zip(pool, pages, strict=True)]
+        pages = lax.optimization_barrier([lax.dynamic_slice_in_dim(array, source, 1, spec.axis) for array in pool])
+        return [lax.dynamic_update_slice_in_dim(*pair, target, spec.axis) for pair in zip(pool, pages, strict=True)]
 
-    pool = [jax.ShapeDtypeStruct(kind.shape, kind.dtype, sharding=kind.format)] * count
-    number = jax.ShapeDtypeStruct((), np.int32, sharding=kind.sharded())
-    return _compile(kind, copy, (pool, number, number), pool)
+    pool = [jax.ShapeDtypeStruct(spec.shape, spec.dtype, sharding=spec.format)] * count
+    number = jax.ShapeDtypeStruct((), np.int32, sharding=spec.sharded())
+    return _compile(spec, copy, (pool, number, number), pool)
 
 
 programs = functools.lru_cache(maxsize=64)(Programs)
 
 
 @contextlib.contextmanager
-def own_modes(dtype: np.dtype[Any]) -> Iterator[None]:
-    """Set the engine's modes aside. A check for NaNs would wait for the step, and raise after the pool was donated."""
+def default_modes(dtype: np.dtype[Any]) -> Iterator[None]:
+    """Suspend the engine's JAX modes. A check for NaNs would wait for the step, and raise after the donation."""
     with (
         jax.debug_nans(False),
         jax.debug_infs(False),
@@ -203,8 +215,10 @@ def own_modes(dtype: np.dtype[Any]) -> Iterator[None]:
         yield
 
 
-def _compile(kind: Kind, function: Callable[..., Any], inputs: tuple[Any, ...], outputs: Any) -> Callable[..., Any]:
-    sharding = kind.sharding
+def _compile(
+    spec: ArraySpec, function: Callable[..., Any], inputs: tuple[Any, ...], outputs: Any
+) -> Callable[..., Any]:
+    sharding = spec.sharding
     if isinstance(sharding, NamedSharding):
         ins, outs = jax.tree.map(lambda struct: struct.sharding.spec, (inputs, outputs))
         function = jax.shard_map(function, mesh=sharding.mesh, in_specs=ins, out_specs=outs, check_vma=False)
@@ -215,11 +229,12 @@ def _compile(kind: Kind, function: Callable[..., Any], inputs: tuple[Any, ...], 
         out_shardings=jax.tree.map(lambda struct: struct.format, outputs),
         compiler_options=_CPU_OPTIONS if next(iter(sharding.device_set)).platform == "cpu" else None,
     )
-    with jax.set_mesh(None), own_modes(kind.dtype):  # The caller's mesh has no say in it.
+    with jax.set_mesh(None), default_modes(spec.dtype):  # The caller's mesh has no say in it.
         return cast(Callable[..., Any], jitted.lower(*inputs).compile())
 
 
 def _token(numbers: jax.Array) -> jax.Array:
+    """A small output that is ready when its program has ended, and is never donated."""
     return numbers[0] + jnp.arange(_TOKEN_FLOPS, dtype=np.int32)
 
 
@@ -232,9 +247,9 @@ def check_exact(dtype: np.dtype[Any], device: Any) -> None:
     """Refuse a dtype unless this device's compiler moves its bits untouched: every pattern, for 8 and 16 bits."""
     words = np.arange(1 << 16, dtype=np.uint16)
     pages = np.tile(np.concatenate([words, words[:1], words, words[1:]]), 2).view(dtype).reshape(4, -1)
-    with jax.set_mesh(None), own_modes(dtype):
+    with jax.set_mesh(None), default_modes(dtype):
         pool = jax.device_put(pages, device, may_alias=False)
-        moves = Programs(Kind(pool.shape, dtype, pool.format, 0), 1, 2)
+        moves = Programs(ArraySpec(pool.shape, dtype, pool.format, 0), 1, 2)
         sources, targets = np.array([[0, 1], [3, 2]], np.int32)
         gathered = np.asarray(moves.gather(moves.blank(), [pool], sources)[0])
         (pool,), _ = moves.scatter([pool], moves.upload(gathered), targets)

@@ -35,7 +35,7 @@ log = logging.getLogger("kvkeep")
 
 _METHODS = ("generate", "_prefill")
 _RESERVE_BYTES = 192 << 20
-"""Allocate kept ready for the caches of a model on the CPU. A call uses it instead of allocating the usual cache."""
+"""Memory kept ready for the caches of a model on the CPU. A call uses it instead of allocating the usual cache."""
 
 _attached: weakref.WeakKeyDictionary[torch.nn.Module, "Attachment"] = weakref.WeakKeyDictionary()
 

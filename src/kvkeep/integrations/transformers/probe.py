@@ -175,7 +175,7 @@ class _Trial:
         return _difference(firsts[0], firsts[1], self._tolerance / 8)
 
     def _check_single_step(self, batch: Batch) -> str:
-        """A reply's KV serves later batch. States are left out: in 16 bits, a step can round small ones away."""
+        """A reply's KV serves later prompts. States are left out: in 16 bits, a step can round small ones away."""
         cache = self._prefilled(batch, _TOKENS - 1)
         logits = self._run(batch, cache, _TOKENS).logits
         cache.detach()

@@ -1,4 +1,4 @@
-"""Adjacent arrays of one kind move together, in pieces of a few fixed sizes."""
+"""Cut a copy into pieces of a few fixed sizes, each of which one compiled program moves."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -12,8 +12,8 @@ from jax.sharding import NamedSharding
 
 from kvkeep.core.layout import Group
 from kvkeep.core.placement import Placement, stripe
-from kvkeep.devices.jax.backlog import backlog_of
-from kvkeep.devices.jax.programs import Kind, Numbers, Programs, check_exact, programs
+from kvkeep.devices.jax.dispatch import queue_of
+from kvkeep.devices.jax.programs import ArraySpec, Numbers, Programs, check_exact, programs
 from kvkeep.errors import UnsupportedError
 from kvkeep.host.memory import Bytes
 
@@ -32,28 +32,30 @@ class Part(NamedTuple):
 
 
 class Bank:
-    def __init__(self, group: int, spec: Group, members: slice, kind: Kind, piece_bytes: int) -> None:
-        self.group, self.members, self.kind = group, members, kind
+    """Adjacent arrays of a group that have the same spec, so that one program moves pages of all of them."""
+
+    def __init__(self, index: int, group: Group, members: slice, spec: ArraySpec, piece_bytes: int) -> None:
+        self.group, self.members, self.spec = index, members, spec
         self.count: int = members.stop - members.start
-        self._page_bytes, self._before = spec.page_bytes, sum(spec.segments[: members.start])
-        self.size: int = self.count * kind.page_bytes
+        self._page_bytes, self._before = group.page_bytes, sum(group.segments[: members.start])
+        self.size: int = self.count * spec.page_bytes
         """Bytes of a page that lie in this bank."""
-        most = max(min(piece_bytes // self.size, kind.shape[kind.axis]), 1)
+        most = max(min(piece_bytes // self.size, spec.shape[spec.axis]), 1)
         least = min(max(_SMALL_BYTES // self.size, 1), most)
         sizes = sorted({max(most // fraction, least) for fraction in _FRACTIONS})
-        self.programs = [programs(kind, self.count, rows) for rows in sizes]
-        self.backlog = backlog_of(kind.sharding)
+        self.programs = [programs(spec, self.count, rows) for rows in sizes]
+        self.queue = queue_of(spec.first_device)
 
     def view(self, chunk: Bytes) -> npt.NDArray[Any]:
         """This bank's share of a chunk, as [array, slot, *page] of unsigned words."""
         slots = len(chunk) // self._page_bytes
-        return self.words(chunk[stripe(slots, self._before, self.size)]).reshape(-1, slots, *self.kind.page_shape)
+        return self.words(chunk[stripe(slots, self._before, self.size)]).reshape(-1, slots, *self.spec.page_shape)
 
     def words(self, array: npt.NDArray[Any]) -> npt.NDArray[Any]:
-        return array.view(f"V{self.kind.dtype.itemsize}")
+        return array.view(f"V{self.spec.dtype.itemsize}")
 
     def pieces(self, placements: Sequence[Placement]) -> Iterator["Piece"]:
-        """Deal the pages of this bank's group into pieces, in order."""
+        """Split the pages of this bank's group into pieces, in order."""
         piece, most = Piece(self), self.programs[-1].rows
         for index, (group, slots, pages) in enumerate(placements):
             while group == self.group and slots:
@@ -87,33 +89,33 @@ class Piece:
 
     def staging(self, memory: Bytes) -> npt.NDArray[Any]:
         """Host memory as [array, row, *page]."""
-        kind = self.bank.kind
-        return memory[: self.size].view(kind.dtype).reshape(-1, self.programs.rows, *kind.page_shape)
+        spec = self.bank.spec
+        return memory[: self.size].view(spec.dtype).reshape(-1, self.programs.rows, *spec.page_shape)
 
     def numbers(self) -> Numbers:
-        kind = self.bank.kind
-        numbers = np.full(self.programs.rows, kind.shape[kind.axis], np.int32)
+        spec = self.bank.spec
+        numbers = np.full(self.programs.rows, spec.shape[spec.axis], np.int32)
         numbers[: len(self.pages)] = self.pages
         return numbers
 
 
 def find_banks(index: int, group: Group, arrays: Sequence[jax.Array], axis: int, piece_bytes: int) -> list[Bank]:
     """Check a group's arrays, and compile all the programs that they will ever need."""
-    kinds = [_kind(array, axis, f"array {at} of group {index}") for at, array in enumerate(arrays)]
-    if (sizes := tuple(kind.page_bytes for kind in kinds)) != group.segments:
+    specs = [_read_spec(array, axis, f"array {at} of group {index}") for at, array in enumerate(arrays)]
+    if (sizes := tuple(spec.page_bytes for spec in specs)) != group.segments:
         raise ValueError(f"group {index} has segments of {group.segments} bytes, but its arrays have {sizes}")
     if len(set(map(id, arrays))) < len(arrays):
         raise ValueError(f"group {index} lists one array twice, which cannot be donated")
     banks, start = [], 0
-    for kind, members in groupby(kinds):
-        check_exact(kind.dtype, min(kind.sharding.device_set, key=lambda device: device.id))
+    for spec, members in groupby(specs):
+        check_exact(spec.dtype, spec.first_device)
         stop = start + len(list(members))
-        banks.append(Bank(index, group, slice(start, stop), kind, piece_bytes))
+        banks.append(Bank(index, group, slice(start, stop), spec, piece_bytes))
         start = stop
     return banks
 
 
-def _kind(array: jax.Array, axis: int, name: str) -> Kind:
+def _read_spec(array: jax.Array, axis: int, name: str) -> ArraySpec:
     if not isinstance(array, jax.Array):
         raise TypeError(f"{name} is a {type(array).__name__}, not a jax.Array")
     if array.is_deleted():
@@ -126,4 +128,4 @@ def _kind(array: jax.Array, axis: int, name: str) -> Kind:
         raise UnsupportedError(f"{name} has shards in other processes")
     if len(array.sharding.device_set) > 1 and not isinstance(array.sharding, NamedSharding):
         raise UnsupportedError(f"{name} has a {type(array.sharding).__name__}; give it a NamedSharding")
-    return Kind(array.shape, np.dtype(array.dtype), array.format, axis)
+    return ArraySpec(array.shape, np.dtype(array.dtype), array.format, axis)

@@ -1,4 +1,4 @@
-"""The bounded memory that pieces pass through. It is used again and again, because fresh memory is slow."""
+"""The bounded buffers that pieces pass through. They are reused, because fresh memory is slow."""
 
 import contextlib
 import threading
@@ -7,17 +7,19 @@ from dataclasses import dataclass
 
 import jax
 
+from kvkeep.devices.jax.dispatch import Check, poll
 from kvkeep.devices.jax.programs import Programs
-from kvkeep.devices.jax.turns import Check, poll
 from kvkeep.host.memory import Bytes, allocate
 
 PIECES = 16
-"""The staging size is this many pieces. A backlog has room for all their gathers."""
-_WORKING_PIECES = _INWARD_PIECES = 8
+"""The staging size is this many pieces. A `ProgramQueue` has room for all their gathers."""
+_WORKING_PIECES = _SCATTER_PIECES = 8
 _ABANDONED_PIECES = 4
 
 
 class Quota:
+    """A limit that threads take shares of, without waiting."""
+
     def __init__(self, limit: int) -> None:
         self._limit, self._lock = limit, threading.Lock()
         self.used = 0
@@ -33,7 +35,7 @@ class Quota:
             self.used -= amount
 
 
-class Outward:
+class GatherBuffers:
     """Device buffers for gathers. A job that ends early gives back its buffers with their gathers still queued."""
 
     def __init__(self, size: int) -> None:
@@ -50,12 +52,12 @@ class Outward:
     def has_room(self) -> bool:
         """False while abandoned gathers pile up behind a stuck step, each with its buffer."""
         with self._lock:
-            self._sort()
+            self._reclaim()
             return len(self._abandoned) < _ABANDONED_PIECES
 
     def take(self, programs: Programs) -> jax.Array:
         with self._lock:
-            self._sort()
+            self._reclaim()
             for at in reversed(range(len(self._idle))):
                 if self._idle[at][0] is programs:
                     return self._idle.pop(at)[1]
@@ -76,10 +78,10 @@ class Outward:
                 self.allocated -= _bytes(programs)
             else:
                 self._abandoned.append((programs, buffer))
-                self._sort()
+                self._reclaim()
 
-    def _sort(self) -> None:
-        """A buffer that holds a failed step's error would pass it on to every gather that it is donated to."""
+    def _reclaim(self) -> None:
+        """Make finished buffers idle. Drop any that holds a failed step's error, which a gather would inherit."""
         for entry in [entry for entry in self._abandoned if entry[1].is_ready()]:
             self._abandoned = [other for other in self._abandoned if other is not entry]
             try:
@@ -92,17 +94,19 @@ class Outward:
 
 @dataclass(eq=False)
 class Upload:
+    """One host buffer for a scatter."""
+
     memory: Bytes
     reader: jax.Array | None = None
     """JAX may read the memory until this is ready."""
 
 
-class Inward:
+class ScatterBuffers:
     """Host buffers for scatters. They are not the store's, so a queued scatter holds up no lease."""
 
     def __init__(self, size: int) -> None:
         self._lock = threading.Lock()
-        self._idle = [Upload(allocate(size)) for _ in range(_INWARD_PIECES)]
+        self._idle = [Upload(allocate(size)) for _ in range(_SCATTER_PIECES)]
 
     @contextlib.contextmanager
     def borrow(self, check: Check) -> Iterator[Upload]:
@@ -126,4 +130,4 @@ class Inward:
 
 
 def _bytes(programs: Programs) -> int:
-    return int(programs.outward.size * programs.outward.dtype.itemsize)
+    return int(programs.gather_buffer.size * programs.gather_buffer.dtype.itemsize)

@@ -18,15 +18,15 @@ from jax.sharding import Sharding
 
 from kvkeep.core.placement import Placement
 from kvkeep.devices.base import Move
-from kvkeep.devices.jax.banks import Piece
-from kvkeep.devices.jax.live import LiveArrays
-from kvkeep.devices.jax.programs import has_host_memory, own_modes
-from kvkeep.devices.jax.staging import Quota
-from kvkeep.devices.jax.turns import Check, poll, within
+from kvkeep.devices.jax.buffers import Quota
+from kvkeep.devices.jax.dispatch import Check, deadline_in, poll
+from kvkeep.devices.jax.live_arrays import LiveArrays
+from kvkeep.devices.jax.pieces import Piece
+from kvkeep.devices.jax.programs import default_modes, has_host_memory
 from kvkeep.host.memory import Bytes
 
-_SNAPSHOT_PATIENCE = 0.25
-"""Seconds that submitting waits for another thread's turn to end. After that, workers gather the pages."""
+_SNAPSHOT_WAIT_SECONDS = 0.25
+"""Seconds that submitting waits for another thread to free the arrays. After that, workers gather the pages."""
 _AHEAD = 2
 """Gathers that a worker has in flight."""
 
@@ -35,19 +35,19 @@ class Gathered:
     """A piece on its way to the host. It takes over `share` of a quota, and gives that back even if it fails."""
 
     def __init__(self, live: LiveArrays, piece: Piece, quota: Quota, share: int, check: Check) -> None:
-        self.piece, self._outward = piece, live.outward
+        self.piece, self._buffers = piece, live.gather_buffers
         self._release = functools.partial(quota.give_back, share)
         programs, numbers = piece.programs, piece.numbers()
         with contextlib.ExitStack() as undo:
             undo.callback(self._release)
             with live.dispatching(piece.bank, check):
                 arrays = live.current(piece.bank)
-                blank = self._outward.take(programs)
-                undo.callback(self._outward.give_back, programs, None)
+                blank = self._buffers.take(programs)
+                undo.callback(self._buffers.give_back, programs, None)
                 self.staging, token = programs.gather(blank, arrays, numbers)
-                piece.bank.backlog.add(token)
-            host = _pinned(programs.outward.sharding)
-            with own_modes(piece.bank.kind.dtype):
+                piece.bank.queue.add(token)
+            host = _pinned(programs.gather_buffer.sharding)
+            with default_modes(piece.bank.spec.dtype):
                 self._result: jax.Array = self.staging if host is None else jax.device_put(self.staging, host)
             undo.pop_all()
 
@@ -59,44 +59,44 @@ class Gathered:
             return
         poll(self._result.is_ready, check)
         for staged in self._result.addressable_shards:
-            if (shard := bank.kind.shards.get(staged.device)) is None:
+            if (shard := bank.spec.shards.get(staged.device)) is None:
                 continue
-            with own_modes(bank.kind.dtype):
+            with default_modes(bank.spec.dtype):
                 source = bank.words(np.asarray(staged.data))
-            source = source.reshape(-1, piece.programs.rows, *bank.kind.shard_page_shape)
+            source = source.reshape(-1, piece.programs.rows, *bank.spec.shard_page_shape)
             for chunk, slots, rows in parts:
                 target = bank.view(chunk)[(slice(None), slots, *shard.within)]
-                if bank.kind.shard_pages == bank.kind.shape[bank.kind.axis]:
+                if bank.spec.shard_pages == bank.spec.shape[bank.spec.axis]:
                     target[...] = source[:, rows]
                 else:
                     ours = [shard.pages.start <= page < shard.pages.stop for page in piece.pages[rows]]
                     target[:, ours] = source[:, rows][:, ours]
 
     def close(self) -> None:
-        self._outward.give_back(self.piece.programs, self.staging)
+        self._buffers.give_back(self.piece.programs, self.staging)
         self._release()
 
 
-class Transfer:
-    """The fence and the device of one job. `check` raises once the job has been stopped."""
+class JobCopier:
+    """Copies one job's pages, and is both its fence and its device. `check` raises once the job has been stopped."""
 
     pinner = None
 
     def __init__(self, live: LiveArrays, check: Check) -> None:
         self.layout = live.layout
-        self._live, self._check = live, check
+        self.live, self._check = live, check
         self._snapshots: list[Gathered] = []
         self._taken: dict[Placement, int] = {}
         self._is_leased = True
 
     @property
-    def device(self) -> "Transfer":
+    def device(self) -> "JobCopier":
         return self
 
     def page_count(self, group: int) -> int:
-        return self._live.page_count(group)
+        return self.live.page_count(group)
 
-    def fence(self) -> "Transfer":
+    def fence(self) -> "JobCopier":
         return self
 
     def wait(self, seconds: float) -> bool:
@@ -104,14 +104,15 @@ class Transfer:
         return True
 
     def snapshot(self, sources: Sequence[Placement]) -> bool:
-        pieces, patience = self._pieces(sources), within(_SNAPSHOT_PATIENCE)
-        outward = self._live.outward
-        with contextlib.suppress(TimeoutError), self._live.turns.take(patience) if pieces else contextlib.nullcontext():
+        """Dispatch gathers now, as far as there is room. Returns whether they cover all the pages."""
+        pieces, check = self._pieces(sources), deadline_in(_SNAPSHOT_WAIT_SECONDS)
+        buffers = self.live.gather_buffers
+        with contextlib.suppress(TimeoutError), self.live.lock.hold(check) if pieces else contextlib.nullcontext():
             for piece in pieces:
-                if not (outward.has_room() and outward.snapshots.take(piece.size)):
+                if not (buffers.has_room() and buffers.snapshots.take(piece.size)):
                     break
-                # With no room in the backlog, this times out at once.
-                self._snapshots.append(Gathered(self._live, piece, outward.snapshots, piece.size, within(0)))
+                # With no room in the device's queue, this times out at once.
+                self._snapshots.append(Gathered(self.live, piece, buffers.snapshots, piece.size, deadline_in(0)))
         left = {part.placement for piece in pieces[len(self._snapshots) :] for part in piece.parts}
         self._taken = {source: at for at, source in enumerate(sources) if at not in left}
         self._is_leased = bool(left)
@@ -138,26 +139,26 @@ class Transfer:
     def to_device(self, moves: Sequence[Move]) -> None:
         for piece in self._pieces([move.placement for move in moves]):
             bank = piece.bank
-            with self._live.inward.borrow(self._check) as upload:
+            with self.live.scatter_buffers.borrow(self._check) as upload:
                 rows = piece.staging(upload.memory)
                 for placement, slots, part in piece.parts:
                     bank.words(rows)[:, part] = bank.view(moves[placement].chunk)[:, slots]
-                upload.reader = self._live.scatter(piece, piece.programs.upload(rows), self._check)
+                upload.reader = self.live.scatter(piece, piece.programs.upload(rows), self._check)
 
     def _pieces(self, placements: Sequence[Placement]) -> list[Piece]:
         """In the order of the placements, so that a snapshot which runs out of room has the first ones whole."""
-        pieces = [piece for bank in self._live.banks for piece in bank.pieces(placements)]
+        pieces = [piece for bank in self.live.banks for piece in bank.pieces(placements)]
         return sorted(pieces, key=lambda piece: piece.parts[0].placement)
 
     def _gathering(self, placements: Sequence[Placement]) -> Generator[Gathered, None, None]:
         """Each piece in turn, while the next is on its way."""
         pieces, ahead = deque(self._pieces(placements)), deque[Gathered]()
-        outward = self._live.outward
+        buffers = self.live.gather_buffers
 
         def proceed() -> bool:
             """A worker waits for room only while it holds none."""
-            while pieces and len(ahead) < _AHEAD and outward.has_room() and outward.working.take(1):
-                ahead.append(Gathered(self._live, pieces.popleft(), outward.working, 1, self._check))
+            while pieces and len(ahead) < _AHEAD and buffers.has_room() and buffers.working.take(1):
+                ahead.append(Gathered(self.live, pieces.popleft(), buffers.working, 1, self._check))
             return bool(ahead)
 
         try:
