@@ -74,7 +74,7 @@ def _pool(value: object) -> PoolUrl | None:
 
 
 class Settings(BaseModel):
-    """Build it with `load_settings`. None stands for `auto`, and for the default folder."""
+    """The checked settings. Build them with `load_settings`. None stands for `auto`, and for the default folder."""
 
     model_config = ConfigDict(frozen=True, hide_input_in_errors=True)
 
@@ -105,7 +105,7 @@ class Settings(BaseModel):
         None,
         gt=0,
         le=1 << 16,
-        description="Tokens in a full chunk. auto: 64 or more, enough for 2 MiB.",
+        description="Tokens in a full chunk. auto: 64 to 4,096, aiming at 8 MiB.",
         examples=["256"],
     )
     timeout: float = Field(

@@ -82,7 +82,7 @@ def test_a_mistake_is_one_line_and_status_2(kvkeep, folder, arguments, cause):
     assert cause in err
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "utf-16-le"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_files_are_read_as_people_save_them(tmp_path, encoding, newline):
     text = newline.join(['{"prompt": "caf\u00e9\u2028"}', " ", "", '\ufeff{"prompt": "b", "max_new_tokens": 4.0}', ""])

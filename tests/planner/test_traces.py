@@ -20,7 +20,7 @@ def read(folder, data, *arguments):
 
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "utf-16-be"])
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r", "\n \n\n"])
 def test_files_as_people_save_them(tmp_path, pack, encoding, ending):
     assert read(tmp_path, pack((ending + LINES.strip().replace("\n", ending)).encode(encoding))) == [[1, 2], [1, 4]]

@@ -48,7 +48,7 @@ def test_store_kill_restart_five_times(disk):
         with start_python(WRITER, disk, life * 10_000, (life + 1) * 10_000, PYTHONUNBUFFERED="1") as writer:
             for _ in range(10):
                 last = writer.stdout.readline()
-            time.sleep(chance.random() * 0.03)
+            time.sleep(chance.random() * 0.03)  # So that the kill lands anywhere in a write.
             writer.send_signal(signal.SIGKILL)
             last = int((last + writer.stdout.read()).split()[-1])
         assert folder_bytes(disk) <= CAP
@@ -83,12 +83,13 @@ def test_one_cap_holds_for_processes_that_write_at_once(disk):
     while any(writer.poll() is None for writer in writers):
         running = [writer for writer in writers if writer.poll() is None]
         for writer in running:  # A sum taken while files come and go could count a record and its replacement.
-            writer.send_signal(signal.SIGSTOP)
-        time.sleep(0.005)
+            os.kill(writer.pid, signal.SIGSTOP)
+        for writer in running:
+            os.waitid(os.P_PID, writer.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
         peak = max(peak, folder_bytes(disk))
         for writer in running:
             writer.send_signal(signal.SIGCONT)
-        time.sleep(0.02)
+        time.sleep(0.02)  # The interval between samples.
     assert [(writer.communicate()[1], writer.returncode) for writer in writers] == [("", 0)] * 3
     assert CAP * 0.8 < peak <= CAP
     assert_tidy(disk)

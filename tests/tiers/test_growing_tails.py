@@ -75,7 +75,7 @@ def test_a_lookup_follows_a_tail_that_grows_between_its_round_trips(pair, monkey
 @pytest.mark.parametrize("pair", ["disk", *POOLS], indirect=True)
 def test_every_fetch_hits_while_a_reply_is_saved_page_by_page(pair, monkeypatch):
     """The bounds on trying again are lifted, so that a busy machine cannot reach them."""
-    monkeypatch.setattr("kvkeep.tiers.remote.tier._SURVEYS", 64)
+    monkeypatch.setattr("kvkeep.tiers.remote.tier._LOOKUP_TRIES", 64)
     monkeypatch.setattr("kvkeep.tiers.remote.mooncake._REWRITE_WAITS", [0.002] * 5000)
     with ThreadPoolExecutor(1) as thread:
         growing, hits = thread.submit(lambda: [pair.grow(length) for length in range(12, 257, 4)]), set()

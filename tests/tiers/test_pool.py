@@ -236,6 +236,11 @@ def test_the_variable_takes_a_url_and_the_keyword_can_turn_it_off(monkeypatch):
     assert load_settings(pool="off").pool is None
 
 
+def test_only_a_percent_sign_is_special_in_an_option():
+    url = load_settings(pool="valkey://[127.0.0.1],Other:1?ttl=2m&password_file=/a+b #[c]?%40").pool
+    assert (repr(url), url.options) == ("valkey://127.0.0.1:6379,Other:1", {"ttl": 120, "password_file": "/a+b #[c]?@"})
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("module", "extra"), [("redis", "valkey"), ("mooncake", "mooncake")])
 def test_a_missing_client_names_its_extra(module, extra):

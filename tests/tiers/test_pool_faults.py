@@ -1,6 +1,7 @@
 """A pool that is down, slow, frozen, full or damaged costs one deadline at most, and then nothing."""
 
 import contextlib
+import os
 import signal
 import time
 
@@ -8,6 +9,7 @@ import pytest
 
 from kvkeep import Store
 from kvkeep.tiers.base import StrayTransferError
+from kvkeep.tiers.remote.monitor import Monitor
 from kvkeep.tiers.remote.tier import PoolTier
 from tests.support.engine import HYBRID, LARGE, Engine, sequence
 from tests.support.faults import eventually
@@ -34,6 +36,11 @@ def engine():
 @pytest.fixture(params=["valkey", "mooncake"])
 def server(request):
     return request.getfixturevalue(request.param)
+
+
+def freeze(process):
+    process.send_signal(signal.SIGSTOP)
+    os.waitpid(process.pid, os.WUNTRACED)
 
 
 def timed_fetch(engine, store, tokens=TOKENS):
@@ -91,7 +98,7 @@ def test_hits_return_after_a_restart_under_traffic(server, engine):
         assert all(save.releases == [True] for save in saves)
 
 
-def test_a_frozen_pool_costs_one_deadline_and_leaves_the_disk_alone(server, engine, disk):
+def test_a_frozen_pool_costs_one_deadline_and_leaves_the_disk_alone(server, engine, disk, monkeypatch):
     with open_store(server.url) as writer:
         hits_return(engine, writer)
     with open_store(server.url, disk=disk) as store:
@@ -103,9 +110,9 @@ def test_a_frozen_pool_costs_one_deadline_and_leaves_the_disk_alone(server, engi
             engine.start_save(store, tokens)
         for tokens in local:
             eventually(lambda tokens=tokens: engine.fetch(store, tokens) == 64)
-        for _ in range(30):
-            costs_nothing(engine, store)
-            time.sleep(0.1)
+        checks, report = [], Monitor._report
+        monkeypatch.setattr(Monitor, "_report", lambda *args: report(*args) or checks.append(args))
+        eventually(lambda: costs_nothing(engine, store) or len(checks) >= 2)  # That spans one whole failed check.
         server.thaw()
         eventually(lambda: engine.fetch(store, TOKENS) == 64, 10)
 
@@ -113,8 +120,7 @@ def test_a_frozen_pool_costs_one_deadline_and_leaves_the_disk_alone(server, engi
 def test_a_frozen_lender_costs_a_load_one_deadline(mooncake, engine):
     with open_store(mooncake.url) as store:
         hits_return(engine, store)
-        mooncake.lenders[0].send_signal(signal.SIGSTOP)
-        time.sleep(0.1)
+        freeze(mooncake.lenders[0])
         hit, seconds = timed_fetch(engine, store)
         assert (hit, seconds < 2 * TIMEOUT + SLACK) == (0, True)
         mooncake.lenders[0].send_signal(signal.SIGCONT)
@@ -125,8 +131,7 @@ def test_hits_return_from_the_other_lenders_while_one_stays_frozen(mooncake, eng
     with open_store(mooncake.url) as store:
         hits_return(engine, store)
         mooncake.add_lender()
-        mooncake.lenders[0].send_signal(signal.SIGSTOP)
-        time.sleep(0.1)
+        freeze(mooncake.lenders[0])
         engine.start_save(store, sequence(65, 1))
         assert engine.fetch(store, TOKENS) == 0
         hits_return(engine, store, seconds=10 + 25)  # The master takes 10 s to give it up, and the client 60.

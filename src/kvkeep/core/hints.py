@@ -1,14 +1,26 @@
-"""What a caller knows about a request, and the store cannot."""
+"""Hints: a caller's advice on how long a request's KV is worth keeping."""
 
 import difflib
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import Field, PositiveInt, TypeAdapter, ValidationError
 
 from kvkeep.errors import SettingsError
 
 DEFAULT_PRIORITY, MAX_PRIORITY = 50, 100
 MAX_KEEP_SECONDS = 7 * 86400
+
+_Seconds = Annotated[int | float, Field(ge=0, le=MAX_KEEP_SECONDS)]
+_Priority = Annotated[int, Field(ge=0, le=MAX_PRIORITY)]
+_RULES: dict[str, tuple[TypeAdapter[Any], str]] = {
+    "save": (TypeAdapter(bool), "true or false. Example: true"),
+    "last_turn": (TypeAdapter(bool), "true or false. Example: true"),
+    "keep_for": (TypeAdapter(_Seconds), f"a number of seconds from 0 to {MAX_KEEP_SECONDS}. Example: 600"),
+    "keep_tokens": (TypeAdapter(PositiveInt | None), "a count. Example: 2048"),
+    "priority": (TypeAdapter(_Priority), f"an integer from 0 to {MAX_PRIORITY}. Example: 80"),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,7 +30,7 @@ class Hints:
     save: bool = True
     """False stores none of its KV. It still reuses what is there."""
     keep_for: float = 0
-    """Seconds for which its chunks outlast all that have no such wish."""
+    """Seconds for which its chunks are evicted only after all chunks without this hint."""
     keep_tokens: int | None = None
     """Limits `keep_for` to the chunks of this many leading tokens."""
     last_turn: bool = False
@@ -27,31 +39,24 @@ class Hints:
     """From 0 to 100. Of chunks used at about the same time, those of a lower priority go first."""
 
     def __post_init__(self) -> None:
-        for name in ("save", "last_turn"):
-            self._require(name, isinstance(getattr(self, name), bool), "true or false", "true")
-        seconds = _is(self.keep_for, int, float) and 0 <= self.keep_for <= MAX_KEEP_SECONDS
-        self._require("keep_for", seconds, f"a number of seconds from 0 to {MAX_KEEP_SECONDS}", "600")
-        if self.keep_tokens is not None:
-            self._require("keep_tokens", _is(self.keep_tokens, int) and self.keep_tokens > 0, "a count", "2048")
-            if not self.keep_for:
-                raise SettingsError("keep_tokens: it needs keep_for, in seconds. Example: keep_for=600")
-        ranked = _is(self.priority, int) and 0 <= self.priority <= MAX_PRIORITY
-        self._require("priority", ranked, f"an integer from 0 to {MAX_PRIORITY}", "80")
+        for name, (adapter, wanted) in _RULES.items():
+            try:
+                vars(self)[name] = adapter.validate_python(getattr(self, name), strict=True)
+            except ValidationError:
+                raise SettingsError(f"{name}: {getattr(self, name)!r:.80} is not {wanted}") from None
+        if self.keep_tokens and not self.keep_for:
+            raise SettingsError("keep_tokens: it needs keep_for, in seconds. Example: keep_for=600")
 
     @property
     def stores(self) -> bool:
         return self.save and not self.last_turn
-
-    def _require(self, name: str, holds: bool, kind: str, example: str) -> None:
-        if not holds:
-            raise SettingsError(f"{name}: {getattr(self, name)!r:.80} is not {kind}. Example: {example}")
 
 
 HintsLike = Hints | Mapping[str, Any] | None
 
 
 def read_hints(given: object) -> Hints:
-    """Take hints as callers give them: as they are, as a dictionary, or not at all."""
+    """Turn a `Hints`, a dictionary or None into `Hints`. Raises a SettingsError that names a bad one."""
     if given is None or isinstance(given, Hints):
         return given or NO_HINTS
     if not isinstance(given, Mapping):
@@ -62,10 +67,6 @@ def read_hints(given: object) -> Hints:
             nearest = difflib.get_close_matches(f"{name!s:.80}", known, n=1, cutoff=0)[0]
             raise SettingsError(f"hints: there is no hint {name!r:.80}. The nearest is {nearest}")
     return Hints(**given)
-
-
-def _is(value: object, *kinds: type) -> bool:
-    return isinstance(value, kinds) and not isinstance(value, bool)
 
 
 NO_HINTS = Hints()

@@ -1,20 +1,25 @@
-"""The `pool` setting. No message repeats any of its text, since a mistyped URL can have its password anywhere."""
+"""Parse the `pool` setting. No message repeats any of its text, since a mistyped URL can have its password anywhere."""
 
 import difflib
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
-from urllib.parse import unquote
+from typing import Annotated, Any, Literal, NamedTuple
+from urllib.parse import parse_qsl, quote, unquote, unquote_to_bytes, urlsplit
+
+from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 
 from kvkeep.host.sizes import parse_size
 
 _PORTS = {"valkey": 6379, "valkeys": 6379, "redis": 6379, "rediss": 6379, "mooncake": 50051}
 _ADDRESS = re.compile(r"(?:\[([0-9a-f:.]+)\]|(\w[\w-]{0,62}(?:\.\w[\w-]{0,62})*\.?))(?::(\d{1,5}))?", re.ASCII | re.I)
+"""`urlsplit` reads one server only, does not check its name, and refuses an IPv4 address in brackets."""
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 class Address(NamedTuple):
+    """A server's host and port."""
+
     host: str
     port: int
 
@@ -24,7 +29,7 @@ class Address(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class PoolUrl:
-    """It prints as its scheme and servers alone."""
+    """A parsed pool URL. It prints as its scheme and servers alone, so that no password reaches a log."""
 
     text: str
     scheme: str
@@ -42,13 +47,49 @@ class PoolUrl:
         return f"{self.scheme}://{','.join(map(str, self.servers))}"
 
 
+def _seconds(text: str) -> int:
+    match = re.fullmatch(r"([0-9]{1,9})([smhd]?)", text)
+    return int(match[1]) * _SECONDS[match[2]] if match else 0
+
+
+_Path = Annotated[str | None, Field(pattern=r"^[^\x00]+$", description="a file's path")]
+_Word = Annotated[str | None, Field(pattern=r"^[!-~]+$", description="one word")]
+
+
+class _Options(BaseModel, defer_build=True):
+    """What may follow a URL's `?`. Each description completes the sentence "it must be"."""
+
+    prefix: str = Field("", pattern=r"^[A-Za-z0-9_.:/-]{1,128}$", description="up to 128 letters, digits and . : / - _")
+
+
+class _ValkeyOptions(_Options):
+    ttl: Annotated[int, BeforeValidator(_seconds)] = Field(
+        0, gt=0, description="a time such as 3600, 90s, 30m, 12h or 7d"
+    )
+    password_file: _Path = None
+    ssl_ca_certs: _Path = None
+    ssl_certfile: _Path = None
+    ssl_keyfile: _Path = None
+
+
+class _MooncakeOptions(_Options):
+    protocol: Literal["tcp", "rdma"] = Field("tcp", description="tcp or rdma")
+    devices: _Word = None
+    local_host: _Word = None
+    metadata: _Word = None
+    segment_size: Annotated[int, BeforeValidator(parse_size)] = Field(0, description="a size such as 16GiB")
+
+
 def without_passwords(text: str) -> str:
-    """For messages that quote input, where a URL may have ended up by mistake."""
+    """Hide the credentials of any URL in a message that quotes the user's input."""
     return re.sub(r"://(?!:PASSWORD@).*@", "://...@", text, flags=re.DOTALL)
 
 
 def parse_pool_url(text: object) -> PoolUrl:
-    """All before the last `@` is credentials, so few passwords need escapes besides `%25` for a percent sign."""
+    """Parse a pool URL, or raise a ValueError that names the mistake.
+
+    All before the last `@` is credentials, unlike in `urlsplit`, so a password may hold an unescaped `/`, `?` or `#`.
+    """
     if not isinstance(text, str) or not text.strip().isprintable():
         raise ValueError("it must be a URL, with no control characters")
     scheme, _, rest = text.strip().partition("://")
@@ -63,19 +104,18 @@ def parse_pool_url(text: object) -> PoolUrl:
     user, colon, password = credentials.partition(":")
     if not colon and "password_file=" not in rest:  # As valkey-cli reads it.
         user, password = "", user
-    rest, _, query = rest.partition("?")
-    hosts, _, database = rest.partition("/")
+    parts = urlsplit("//" + quote(rest, safe="/?&="))  # Quoted once more, so that #, + and brackets pass as they are.
+    database = parts.path.removeprefix("/")
     if not re.fullmatch(r"[0-9]{0,9}", database):
         raise ValueError("only a database's number can follow the server and a slash")
-    servers = tuple(_address(host, _PORTS[scheme]) for host in hosts.split(","))
+    servers = tuple(_address(host, _PORTS[scheme]) for host in unquote(parts.netloc).split(","))
     if scheme == "mooncake" and (credentials or database or len(servers) > 1):
         raise ValueError("Mooncake takes one master, and no password or database")
-    options = _options(query, _MOONCAKE if scheme == "mooncake" else _VALKEY)
-    secret = unquote(password, errors="surrogateescape").encode(errors="surrogateescape")
-    url = PoolUrl(text.strip(), scheme, servers, unquote(user), secret, int(database or 0), options)
+    options = _options(parts.query, _MooncakeOptions if scheme == "mooncake" else _ValkeyOptions)
+    url = PoolUrl(text.strip(), scheme, servers, unquote(user), unquote_to_bytes(password), int(database or 0), options)
     if not url.uses_tls and any(name.startswith("ssl_") for name in options):
         raise ValueError("the ssl options need valkeys:// or rediss://")
-    if secret and "password_file" in options:
+    if password and "password_file" in options:
         raise ValueError("it has both a password and a password_file")
     return url
 
@@ -88,62 +128,18 @@ def _address(text: str, default_port: int) -> Address:
     return Address(match[1] or match[2], port)
 
 
-def _options(query: str, known: Mapping[str, Callable[[str], object]]) -> dict[str, object]:
-    options: dict[str, object] = {}
-    for pair in filter(None, query.split("&")):
-        name, _, value = pair.partition("=")
-        if name not in known:
-            nearest = difflib.get_close_matches(name[:100], known, n=1, cutoff=0)[0]
+def _options(query: str, model: type[_Options]) -> dict[str, Any]:
+    """The options that the URL gives, checked and converted."""
+    given: dict[str, str] = {}
+    for name, value in parse_qsl(query, keep_blank_values=True):
+        if name not in model.model_fields:
+            nearest = difflib.get_close_matches(name[:100], model.model_fields, n=1, cutoff=0)[0]
             raise ValueError(f"it has an option that this kind of pool lacks. The nearest is {nearest}")
-        if name in options:
+        if name in given:
             raise ValueError(f"it has the option {name} twice")
-        try:
-            options[name] = known[name](unquote(value))
-        except ValueError as error:
-            raise ValueError(f"its option {name} must be {error}") from None
-    return options
-
-
-def _matching(pattern: str, wanted: str) -> Callable[[str], str]:
-    def check(text: str) -> str:
-        if not re.fullmatch(pattern, text, re.ASCII):
-            raise ValueError(wanted)
-        return text
-
-    return check
-
-
-def _duration(text: str) -> int:
-    match = re.fullmatch(r"([0-9]{1,9})([smhd]?)", text)
-    if match is None or not int(match[1]):
-        raise ValueError("a time such as 3600, 90s, 30m, 12h or 7d")
-    return int(match[1]) * _SECONDS[match[2]]
-
-
-def _size(text: str) -> int:
+        given[name] = unquote(value)
     try:
-        return parse_size(text)
-    except ValueError:
-        raise ValueError("a size such as 16GiB") from None
-
-
-_prefix = _matching(r"[\w.:/-]{1,128}", "up to 128 letters, digits and . : / - _")
-_path = _matching(r"[^\0]+", "a file's path")
-_word = _matching(r"[!-~]+", "one word")
-
-_VALKEY: dict[str, Callable[[str], object]] = {
-    "prefix": _prefix,
-    "ttl": _duration,
-    "password_file": _path,
-    "ssl_ca_certs": _path,
-    "ssl_certfile": _path,
-    "ssl_keyfile": _path,
-}
-_MOONCAKE: dict[str, Callable[[str], object]] = {
-    "prefix": _prefix,
-    "protocol": _matching("tcp|rdma", "tcp or rdma"),
-    "devices": _word,
-    "local_host": _word,
-    "metadata": _word,
-    "segment_size": _size,
-}
+        return model.model_validate(given).model_dump(exclude_unset=True)
+    except ValidationError as error:
+        name = str(error.errors()[0]["loc"][0])
+        raise ValueError(f"its option {name} must be {model.model_fields[name].description}") from None

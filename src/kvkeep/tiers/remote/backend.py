@@ -5,13 +5,16 @@ from typing import Protocol
 
 from kvkeep.host.memory import Bytes
 
+LONGEST_CONNECT = 5.0
+"""Seconds. The system's own retries grow to minutes, which would hide a server that has come back."""
+
 
 class RefusedError(OSError):
     """The server is there, but will not work with these settings. Waiting will not help."""
 
 
 class Backend(Protocol):
-    """Values by name. Worker threads call it at the same time, and its faults are OSErrors.
+    """A client that keeps values by name. Worker threads call it at the same time, and its faults are OSErrors.
 
     A call with many names takes one round trip. If only some of their servers fail, those names count as absent.
     """
@@ -43,4 +46,5 @@ class Backend(Protocol):
 
     def delete(self, names: Sequence[str]) -> None: ...
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Drop the connections, and wake a `check` that is waiting for a reply."""

@@ -3,36 +3,46 @@
 import logging
 import threading
 
-from kvkeep.tiers.remote.backend import Backend, RefusedError
+from kvkeep.host.interrupts import uninterrupted
+from kvkeep.tiers.remote.backend import LONGEST_CONNECT, Backend, RefusedError
 
 log = logging.getLogger("kvkeep")
 
 _CHECK_SECONDS = 1.0
+_CLOSE_SECONDS = 2 * LONGEST_CONNECT + 1
+"""Closing cannot cut short a connect or a handshake, and a check may be at the start of both."""
 
 
 class Monitor:
+    """Checks a backend once a second, and logs when it fails or recovers. `problem` is the last check's error."""
+
     def __init__(self, backend: Backend, label: str) -> None:
         self._backend = backend
         self._label = label
         self._checked, self._closed = threading.Event(), threading.Event()
         self.problem: OSError | None = TimeoutError("it does not answer")
-        self._speaks = False
+        self._logs_changes = False
         self._thread = threading.Thread(target=self._watch, name="kvkeep-pool", daemon=True)
-        self._thread.start()
 
-    def first_check(self, seconds: float) -> None:
-        """Raises a RefusedError. Any other problem may pass, so it is only logged."""
+    def start(self, seconds: float) -> None:
+        """Wait so long for the first check. A RefusedError is raised; any other problem may pass, and is logged."""
+        with uninterrupted():  # A thread whose start was interrupted cannot be joined.
+            self._thread.start()
         self._checked.wait(seconds)
         problem = self.problem
         if isinstance(problem, RefusedError):
             raise problem
-        self._speaks = True
+        self._logs_changes = True
         if problem is not None:
             self._warn(problem)
 
     def close(self) -> None:
-        self._closed.set()
-        self._thread.join(0.1)  # A check that is stuck ends when the backend closes.
+        """Close the backend, which wakes a check that is waiting for a server, and wait for the thread to end."""
+        with uninterrupted():
+            self._closed.set()
+            self._backend.close()
+        if self._thread.is_alive():
+            self._thread.join(_CLOSE_SECONDS)
 
     def _watch(self) -> None:
         advised = False
@@ -48,13 +58,13 @@ class Monitor:
                 problem = error
             except Exception as error:
                 problem = OSError(f"{type(error).__name__}: {error}")
-            self._note(problem)
+            self._report(problem)
             self._closed.wait(_CHECK_SECONDS)
 
-    def _note(self, problem: OSError | None) -> None:
+    def _report(self, problem: OSError | None) -> None:
         before, self.problem = self.problem, problem
         self._checked.set()
-        if not self._speaks or self._closed.is_set():
+        if not self._logs_changes or self._closed.is_set():
             return
         if problem is None and before is not None:
             log.warning("The pool at %s works again.", self._label)

@@ -20,7 +20,7 @@ from kvkeep.host.pool_url import PoolUrl
 from kvkeep.tiers.base import StrayTransferError
 from kvkeep.tiers.health import RestingError
 from kvkeep.tiers.record import MissingRecordError, RecordError
-from kvkeep.tiers.remote.backend import RefusedError
+from kvkeep.tiers.remote.backend import LONGEST_CONNECT, RefusedError
 from kvkeep.tiers.remote.batcher import Batcher
 
 _NO_SPACE, _TOO_SMALL, _TRANSFER_FAILED, _NO_MASTER = -200, -600, -800, -900
@@ -35,23 +35,24 @@ _REWRITE_WAITS = (0.002, 0.004, 0.008, 0.016, 0.032, 0.064)
 _NAMES_A_CALL = 2048
 _EVICTION_WAITS = (0.02, 0.05, 0.1, 0.2)
 """A full master refuses a value, and only then makes room."""
-_LONGEST_CALL = 5.0
 _SETUP_SPACING = 100
-"""Set-ups that fail may hold the GIL for one part of the time in this many."""
+"""A set-up holds the GIL, so after a failed one the next waits this many times as long as that took."""
 _LATE_SECONDS = 30.0
 """The client waits until every part of a transfer has ended, but gives up after 60 s without cancelling them."""
 
-_in_limbo: list[Bytes] = []
+_stray_buffers: list[Bytes] = []
 """The buffers of such transfers stay mapped."""
 
 
 class Mooncake:
+    """A `Backend` on Mooncake's own client."""
+
     threads = 16, 16
     """Each thread brings one record to a batch."""
 
     def __init__(self, url: PoolUrl, patience: float) -> None:
         self._url = url
-        self._patience = min(patience, _LONGEST_CALL)
+        self._patience = min(patience, LONGEST_CONNECT)
         self._kind = _client_class()
         self.client: Any = None
         self._next_setup = 0.0
@@ -59,6 +60,7 @@ class Mooncake:
         self._lock = threading.Lock()
         self._users = 0
         self._is_closed = False
+        self._greeting: socket.socket | None = None
         self._registered: dict[int, weakref.finalize[Any, Any]] = {}
         self._spare: list[Bytes] = []
         # The client spins while it waits for a transfer, so several calls at once would starve its own threads.
@@ -135,10 +137,16 @@ class Mooncake:
     def close(self) -> None:
         with contextlib.suppress(RestingError), self._using(probing=True):
             self._is_closed = True
+        if (link := self._greeting) is not None:
+            with contextlib.suppress(OSError):
+                link.shutdown(socket.SHUT_RDWR)
+        deadline = time.monotonic() + self._patience
+        for batcher in (self._get, self._put, self._get_pointers, self._put_pointers):
+            batcher.close(deadline)
 
     @contextlib.contextmanager
     def _using(self, *, probing: bool = False) -> Iterator[None]:
-        """The last call to leave closes the client, which would crash under one that is still inside."""
+        """Count a call in progress. After `close`, the last to leave closes the client, which would crash under one."""
         with self._lock:
             if self._is_closed or (self._is_down and not probing):
                 raise RestingError("the master is down")
@@ -152,8 +160,6 @@ class Mooncake:
                     self._shut_down()
 
     def _shut_down(self) -> None:
-        for batcher in (self._get, self._put, self._get_pointers, self._put_pointers):
-            batcher.close()
         for registration in list(self._registered.values()):
             registration()
         self._spare.clear()
@@ -178,7 +184,7 @@ class Mooncake:
         with self._using(probing=True):
             codes = list(getattr(self.client, call)(names, addresses, sizes))
         if _TRANSFER_FAILED in codes and time.monotonic() - start > _LATE_SECONDS:
-            _in_limbo.extend(buffers)
+            _stray_buffers.extend(buffers)
             raise StrayTransferError("Mooncake gave up on a transfer")
         return codes
 
@@ -212,13 +218,18 @@ class Mooncake:
         return self._patience + sum(map(len, groups)) * _POINTER_SECONDS
 
     def _greet(self) -> str:
-        """This host's address towards the master. The system connects to a frozen master too, but never hangs up."""
+        """Check that the master is alive, and return this host's address towards it.
+
+        The system accepts a connection for a frozen master too, but only a live one hangs up in turn.
+        """
         master = self._url.servers[0]
         try:
             with socket.create_connection(master, self._patience) as link:
+                self._greeting = link  # So that `close` can wake this thread.
                 address: str = link.getsockname()[0]
                 link.shutdown(socket.SHUT_WR)
-                link.recv(1)
+                if not self._is_closed:
+                    link.recv(1)
         except TimeoutError:
             raise TimeoutError(f"{master} does not answer") from None
         except OSError as error:
@@ -233,12 +244,8 @@ class Mooncake:
         )
         if (start := time.monotonic()) < self._next_setup:
             raise problem
-        limit = str(int(self._patience * 1000))
-        with _defaults(
-            MC_STORE_CLIENT_SETUP_RETRIES="1",
-            MC_RPC_TIMEOUT_MS=limit,
-            MC_RPC_CONNECT_TIMEOUT_MS=limit,
-        ):
+        limit = str(int(self._patience * 1000))  # Left alone, it retries a dead master for minutes.
+        with _defaults(MC_STORE_CLIENT_SETUP_RETRIES="1", MC_RPC_TIMEOUT_MS=limit, MC_RPC_CONNECT_TIMEOUT_MS=limit):
             client = self._kind()
             code = client.setup(
                 options.get("local_host", local_host),
@@ -292,7 +299,7 @@ def _client_class() -> Any:
 
 @contextlib.contextmanager
 def _defaults(**variables: str) -> Iterator[None]:
-    """The client is configured through the environment. Left alone, it retries a dead master for minutes."""
+    """Set environment variables for a while, unless the user has. Mooncake's client reads its options there."""
     added = variables.keys() - os.environ.keys()
     os.environ.update({name: variables[name] for name in added})
     try:

@@ -20,7 +20,7 @@ def open_pool(settings: Settings) -> PoolTier | None:
     monitor = Monitor(backend, str(url))
     tier = PoolTier(backend, monitor, url.options.get("prefix", "kvkeep"))
     try:
-        monitor.first_check(patience + 1)
+        monitor.start(patience + 1)
     except BaseException as error:
         tier.close()
         if isinstance(error, RefusedError):
@@ -30,11 +30,12 @@ def open_pool(settings: Settings) -> PoolTier | None:
 
 
 def patience_of(settings: Settings) -> float:
+    """Seconds for which one call may wait for a server."""
     return max(settings.timeout, _MIN_PATIENCE)
 
 
 def open_backend(url: PoolUrl, patience: float) -> Backend:
-    """It connects at its first `check`."""
+    """Make the client for a URL. It connects at its first `check`."""
     with explaining_extras():
         if url.scheme == "mooncake":
             from kvkeep.tiers.remote.mooncake import Mooncake

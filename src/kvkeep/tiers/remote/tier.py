@@ -5,7 +5,11 @@ A record is written first and its pointers after it, so a writer that is killed 
 
 import contextlib
 import itertools
+import struct
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import xxhash
 
 from kvkeep.core.index import Piece, cover
 from kvkeep.core.keys import Key, digest
@@ -15,16 +19,40 @@ from kvkeep.tiers.base import Pages, Ref, Written
 from kvkeep.tiers.record import FORMAT, Header, MissingRecordError, RecordError, decode, encode
 from kvkeep.tiers.remote.backend import Backend
 from kvkeep.tiers.remote.monitor import Monitor
-from kvkeep.tiers.remote.pointers import NAME_BYTES, Pointer, pack, unpack
 
-_SURVEYS = 4
+_LOOKUP_TRIES = 4
+_NAME_BYTES = 16
+_POINTER = struct.Struct(f"<{_NAME_BYTES}sQII")
+
+
+class _Pointer(NamedTuple):
+    """Leads from a page's key to a record that holds the page. docs/record-format.md specifies its bytes."""
+
+    name: bytes
+    size: int
+    pages: int
+    slot: int
+    """The page's position among the record's `pages`."""
+
+    def pack(self, key: Key) -> bytes:
+        fields = _POINTER.pack(*self)
+        return fields + xxhash.xxh3_64_digest(key + fields)
+
+    @classmethod
+    def unpack(cls, value: bytes | None, key: Key) -> "_Pointer | None":
+        """A pointer that is damaged, or is another page's, counts as absent. The next save then replaces it."""
+        if not value or value[_POINTER.size :] != xxhash.xxh3_64_digest(key + value[: _POINTER.size]):
+            return None
+        return cls(*_POINTER.unpack_from(value))
 
 
 class DamagedValueError(RecordError, OSError):
-    """It is a fault of the tier as well, so that a pool which keeps serving damage is rested."""
+    """A damaged record in the pool. As an OSError it counts against the tier, which is rested if that goes on."""
 
 
 class PoolTier:
+    """A `Tier` on any `Backend`: it keeps each record under its name, and a pointer to it under each of its pages."""
+
     name = "pool"
     is_shared = True
     keeps_metadata = False
@@ -40,7 +68,7 @@ class PoolTier:
         return self._monitor.problem is not None
 
     def locate(self, runs: Sequence[Pages]) -> list[list[Piece[Ref]]]:
-        values, kept = self._survey([name for run in runs for name in self._pointer_names(*run)])
+        values, kept = self._read_pointers([name for run in runs for name in self._pointer_names(*run)])
         rest = iter(values)
         pointers = [list(itertools.islice(rest, len(keys))) for _, keys in runs]
         return [_cover(keys, run, kept) for (_, keys), run in zip(runs, pointers, strict=True)]
@@ -60,7 +88,7 @@ class PoolTier:
         return header, chunk
 
     def refresh(self, chunks: Sequence[Header], use: Use | None = None) -> list[float | None]:
-        """The servers rank records by their last use alone."""
+        """Mark these chunks as used. There are no scores, since the servers rank records by their last use alone."""
         runs = [Pages(chunk.part, chunk.keys) for chunk in chunks]
         covers = self.locate(runs)
         used = [(run, piece) for run, pieces in zip(runs, covers, strict=True) for piece in pieces if piece.record]
@@ -79,28 +107,28 @@ class PoolTier:
         head, names = encode(header, payload), self._pointer_names(header.part, header.keys)
         self.backend.put(self._record_name(header.name), head, payload)
         earlier = self.backend.get_pointers(names) if len(names) > 1 else []
-        whole = Pointer(header.name, len(head) + len(payload), len(names), 0)
-        self.backend.put_pointers(names, [pack(whole._replace(slot=at), key) for at, key in enumerate(header.keys)])
+        whole = _Pointer(header.name, len(head) + len(payload), len(names), 0)
+        self.backend.put_pointers(names, [whole._replace(slot=at).pack(key) for at, key in enumerate(header.keys)])
         self.backend.delete([self._record_name(name) for name in _within(header, earlier)])
         return Written(True, 0)
 
     def remove(self, run: Pages) -> None:
+        """Delete the records and the pointers of these pages."""
         (pieces,) = self.locate([run])
         records = [self._record_name(ref.name) for _, ref, _ in pieces if ref]
         self.backend.delete([*records, *self._pointer_names(*run)])
 
     def close(self) -> None:
         self._monitor.close()
-        self.backend.close()
 
-    def _survey(self, names: Sequence[str]) -> tuple[list[bytes | None], set[bytes]]:
+    def _read_pointers(self, names: Sequence[str]) -> tuple[list[bytes | None], set[bytes]]:
         """The pointers, and those of their records that are there. That takes two round trips if all of them are.
 
         A longer record may replace a tail between the two. Unlike an eviction, that changes the tail's pointers.
         """
-        for _ in range(_SURVEYS):
+        for _ in range(_LOOKUP_TRIES):
             values = self.backend.get_pointers(names)
-            places = {value[:NAME_BYTES]: at for at, value in enumerate(values) if value}
+            places = {value[:_NAME_BYTES]: at for at, value in enumerate(values) if value}
             kept = set(itertools.compress(places, self.backend.has([self._record_name(name) for name in places])))
             dangling = {names[at]: values[at] for name, at in places.items() if name not in kept}
             if not dangling or self.backend.get_pointers(list(dangling)) == list(dangling.values()):
@@ -117,7 +145,7 @@ class PoolTier:
 
 def _cover(keys: Sequence[Key], values: Sequence[bytes | None], kept: set[bytes]) -> list[Piece[Ref]]:
     def find(page: int) -> tuple[Ref, int] | None:
-        pointer = unpack(values[page], keys[page])
+        pointer = _Pointer.unpack(values[page], keys[page])
         return (Ref(pointer.name, pointer.size), pointer.slot) if pointer and pointer.name in kept else None
 
     return cover(range(len(keys)), find) if kept else [Piece(range(len(keys)), None, 0)]
@@ -126,6 +154,6 @@ def _cover(keys: Sequence[Key], values: Sequence[bytes | None], kept: set[bytes]
 def _within(header: Header, pointers: Sequence[bytes | None]) -> Iterator[bytes]:
     """The shorter records whose pages all lie in this one. A growing reply leaves one behind for every page."""
     for slot, (key, value) in enumerate(zip(header.keys, pointers, strict=False)):
-        other = unpack(value, key)
+        other = _Pointer.unpack(value, key)
         if other and other.name != header.name and other.slot == other.pages - 1 <= slot:
             yield other.name

@@ -16,15 +16,17 @@ from kvkeep.host.memory import Bytes
 from kvkeep.host.pool_url import Address, PoolUrl
 from kvkeep.tiers.health import RestingError
 from kvkeep.tiers.record import MissingRecordError, RecordError
-from kvkeep.tiers.remote import valkey_bulk
 from kvkeep.tiers.remote.backend import RefusedError
-from kvkeep.tiers.remote.valkey_node import Command, Node, check_files, refusal, replies, send
+from kvkeep.tiers.remote.valkey_connection import Command
+from kvkeep.tiers.remote.valkey_node import Node, check_files, refusal
 
 _NAMES_A_COMMAND = 1024
 """The server runs one command at a time, so a longer one would hold up the rest of the fleet."""
 
 
 class Valkey:
+    """A `Backend` on one server, or on all the nodes of a cluster."""
+
     threads = 6, 4
 
     def __init__(self, url: PoolUrl, patience: float) -> None:
@@ -101,7 +103,7 @@ class Valkey:
 
     def get_into(self, name: str, buffer: Bytes) -> int:
         with self._owner(name).connection() as connection:
-            reply = valkey_bulk.get_into(connection, name, buffer, self._patience)
+            reply = connection.get_into(name, buffer)
         if isinstance(reply, int):
             return reply
         if reply is None or reply.startswith(("MOVED", "ASK")):
@@ -112,7 +114,7 @@ class Valkey:
 
     def put(self, name: str, head: bytes, payload: Bytes) -> None:
         with self._owner(name).connection() as connection:
-            valkey_bulk.put(connection, name, head, payload, ("NX", *self._expiry), self._patience)
+            connection.put(name, head, payload, ("NX", *self._expiry))
 
     def delete(self, names: Sequence[str]) -> None:
         self._pipeline([("UNLINK", name) for name in names])
@@ -178,14 +180,14 @@ class Valkey:
                 try:
                     with contextlib.ExitStack() as stack:
                         connection = stack.enter_context(node.connection())
-                        send(connection, [commands[at] for at in share])
+                        connection.send_all([commands[at] for at in share])
                         pending.append((cleanup.enter_context(stack.pop_all()), connection, share))
                 except OSError as error:
                     problem = error
             for stack, connection, share in pending:
                 try:
                     with stack:
-                        for at, reply in zip(share, replies(connection, len(share)), strict=True):
+                        for at, reply in zip(share, connection.replies(len(share)), strict=True):
                             if isinstance(reply, ResponseError):
                                 problem = refusal(reply)
                             else:

@@ -1,45 +1,36 @@
 """One Valkey or Redis server: its connections, and whether it is down."""
 
+# mypy: allow-untyped-calls
+
 import contextlib
 import errno
 import ssl
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
-from socket import SHUT_RDWR
 from typing import Any
 
 import redis
-from redis.exceptions import (
-    AuthenticationError,
-    InvalidResponse,
-    NoPermissionError,
-    OutOfMemoryError,
-    RedisError,
-    ResponseError,
-)
+from redis import AuthenticationError, InvalidResponse, OutOfMemoryError, RedisError, ResponseError
+from redis.exceptions import NoPermissionError
 
 from kvkeep.errors import SettingsError
 from kvkeep.host.pool_url import Address, PoolUrl
 from kvkeep.tiers.health import RestingError
 from kvkeep.tiers.remote.backend import RefusedError
-
-Command = Sequence[str | bytes | int]
-
-_LONGEST_CONNECT = 5.0
-"""The system's own retries grow to minutes, which would hide a server that has come back."""
+from kvkeep.tiers.remote.valkey_connection import Command, Connection, TlsConnection
 
 
 class Node:
-    """After a failure, all but `ping` fail at once until a ping succeeds."""
+    """A server and its pool of connections. After a failure, all but `ping` fail at once until a ping succeeds."""
 
     def __init__(self, address: Address, url: PoolUrl, patience: float) -> None:
         self.address = address
-        self.patience = patience
+        self._patience = patience
         self._url = url
         self._lock = threading.Lock()
-        self._idle: list[Any] = []
-        self._busy: set[Any] = set()
+        self._idle: list[Connection] = []
+        self._busy: set[Connection] = set()
         self._is_down = True
         self._is_closed = False
 
@@ -51,11 +42,11 @@ class Node:
 
     def ask(self, *commands: Command) -> list[Any]:
         with self.connection() as connection:
-            send(connection, commands)
-            return replies(connection, len(commands))
+            connection.send_all(commands)
+            return connection.replies(len(commands))
 
     @contextlib.contextmanager
-    def connection(self, *, probing: bool = False) -> Iterator[Any]:
+    def connection(self, *, probing: bool = False) -> Iterator[Connection]:
         """A connection with no replies pending. If the block fails, it is closed, since some may be pending then."""
         if self._is_closed or (self._is_down and not probing):
             raise RestingError(f"{self.address} is down")
@@ -75,7 +66,7 @@ class Node:
         finally:
             with self._lock:
                 self._busy.discard(connection)
-                if is_clean and not self._is_closed:
+                if is_clean and not connection.is_interrupted:
                     self._idle.append(connection)
                 else:
                     connection.disconnect()
@@ -89,10 +80,9 @@ class Node:
             while self._idle:
                 self._idle.pop().disconnect()
             for connection in self._busy:  # Their threads wake up, and close them.
-                with contextlib.suppress(OSError, AttributeError):
-                    connection._get_socket().shutdown(SHUT_RDWR)
+                connection.interrupt()
 
-    def _take(self) -> Any:
+    def _take(self) -> Connection:
         with self._lock:
             connection = self._idle.pop() if self._idle else None
         if connection is not None:
@@ -103,13 +93,15 @@ class Node:
             if is_stale:  # The server has closed it, as one does that restarts.
                 connection.disconnect()
         else:
-            connection = _connection(self.address, self._url, self.patience)
+            connection = _connection(self.address, self._url, self._patience)
         with self._lock:
             self._busy.add(connection)
+            if self._is_closed:
+                connection.interrupt()
         return connection
 
     def _fault(self, error: Exception) -> OSError:
-        """A server's own words are left out where they could quote the command that had the password."""
+        """Mark the server as down and explain why, without its own words where they could quote a password."""
         self._is_down = True
         self._hang_up()  # After a failover behind one address, each of them would stay silent until its timeout.
         cause = error.__cause__ or error.__context__
@@ -139,28 +131,15 @@ class Node:
         return ConnectionError(f"cannot reach {self.address} ({reason}{hint})")
 
 
-def send(connection: Any, commands: Sequence[Command]) -> None:
-    connection.send_packed_command(connection.pack_commands(commands))
-
-
-def replies(connection: Any, count: int) -> list[Any]:
-    """A command that the server refused has its error in place of a reply."""
-    found = []
-    for _ in range(count):
-        try:
-            found.append(connection.read_response())
-        except ResponseError as error:
-            found.append(error.with_traceback(None))
-    return found
-
-
 def refusal(error: ResponseError) -> OSError:
+    """The fault to report for a command that the server refused."""
     if isinstance(error, OutOfMemoryError):
         return OSError(errno.ENOMEM, "the pool is full and evicts nothing; set its maxmemory-policy to allkeys-lru")
     return OSError(f"the server answered: {error}")
 
 
 def check_files(url: PoolUrl) -> None:
+    """Raise a SettingsError if a file that the URL names is unreadable, or is no valid certificate or key."""
     files = _files(url)
     for option, path in files.items():
         try:
@@ -181,19 +160,17 @@ def _files(url: PoolUrl) -> dict[str, Path]:
     return {name: Path(path).expanduser() for name, path in url.options.items() if name.endswith(("file", "certs"))}
 
 
-def _connection(address: Address, url: PoolUrl, patience: float) -> Any:
-    """The files are read for each connection, so that passwords and certificates can be rotated."""
+def _connection(address: Address, url: PoolUrl, patience: float) -> Connection:
+    """Make a connection. The URL's files are read each time, so that passwords and certificates can be rotated."""
     files = _files(url)
     password = files.pop("password_file").read_bytes().rstrip(b"\r\n") if "password_file" in files else url.password
-    kind: Any = redis.SSLConnection if url.uses_tls else redis.Connection
-    return kind(
+    return (TlsConnection if url.uses_tls else Connection)(
+        patience,
         host=address.host,
         port=address.port,
         db=url.database,
         username=url.user or None,
         password=password or None,
-        socket_timeout=patience,
-        socket_connect_timeout=min(patience, _LONGEST_CONNECT),
         protocol=2,  # With no pushed messages, a reply can be read straight from the socket.
         driver_info=None,
         **{name: str(path) for name, path in files.items()},
