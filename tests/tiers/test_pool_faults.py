@@ -9,7 +9,6 @@ import pytest
 
 from kvkeep import Store
 from kvkeep.tiers.base import StrayTransferError
-from kvkeep.tiers.remote.monitor import Monitor
 from kvkeep.tiers.remote.tier import PoolTier
 from tests.support.engine import HYBRID, LARGE, Engine, sequence
 from tests.support.faults import eventually
@@ -98,7 +97,7 @@ def test_hits_return_after_a_restart_under_traffic(server, engine):
         assert all(save.releases == [True] for save in saves)
 
 
-def test_a_frozen_pool_costs_one_deadline_and_leaves_the_disk_alone(server, engine, disk, monkeypatch):
+def test_a_frozen_pool_costs_one_deadline_and_leaves_the_disk_alone(server, engine, disk):
     with open_store(server.url) as writer:
         hits_return(engine, writer)
     with open_store(server.url, disk=disk) as store:
@@ -110,9 +109,9 @@ def test_a_frozen_pool_costs_one_deadline_and_leaves_the_disk_alone(server, engi
             engine.start_save(store, tokens)
         for tokens in local:
             eventually(lambda tokens=tokens: engine.fetch(store, tokens) == 64)
-        checks, report = [], Monitor._report
-        monkeypatch.setattr(Monitor, "_report", lambda *args: report(*args) or checks.append(args))
-        eventually(lambda: costs_nothing(engine, store) or len(checks) >= 2)  # That spans one whole failed check.
+        for _ in range(30):  # Samples across the ends of the tier's rests, and the monitor's first failed check.
+            costs_nothing(engine, store)
+            time.sleep(0.1)
         server.thaw()
         eventually(lambda: engine.fetch(store, TOKENS) == 64, 10)
 
