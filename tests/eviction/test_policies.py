@@ -10,6 +10,7 @@ import pytest
 from benchmarks import traffic
 from kvkeep.eviction import POLICIES
 from kvkeep.eviction.ranking import PRIORITY_CAPACITIES, Ranking
+from kvkeep.eviction.tables import Names
 from kvkeep.eviction.use import Use
 from kvkeep.planner import replay
 
@@ -19,16 +20,21 @@ SIZE = 4096
 class Tier:
     def __init__(self, policy, blocks):
         self.ranking, self.blocks = Ranking(POLICIES[policy](blocks * SIZE), blocks * SIZE), blocks
-        self.ids = itertools.count()
+        self.ids, self.names = itertools.count(), Names(reserved=1)
 
     def use(self, chain, **hints):
-        ranking = self.ranking
-        ranking.sink(ranking.note(Use(next(self.ids), SIZE, chain, **hints), chain, range(len(chain))), ranking.clock)
-        while len(ranking.runs) > self.blocks:
-            ranking.remove(ranking.lowest(lambda _: False))
+        ranking, names = self.ranking, self.names
+        dropped = ranking.note(Use(next(self.ids), SIZE, chain, **hints), names.add(chain), range(len(chain)))
+        ranking.sink(filter(None, names.find(dropped)), ranking.clock)
+        while ranking.count > self.blocks:
+            ranking.remove(victims := ranking.lowest(1))
+            names.drop(victims)
 
     def has(self, chain):
-        return sum(block in self.ranking.runs for block in chain)
+        return sum(map(bool, self.names.find(chain)))
+
+    def resident(self):
+        return {self.names.name(row) for row in range(self.names.rows.size) if row in self.ranking}
 
 
 def rates(requests, blocks, policies=("lru", "arc", "adaptive")):
@@ -81,7 +87,7 @@ def test_no_block_outlasts_its_prefix_whatever_the_hints(policy):
         parents.update(zip(chain[1:], chain, strict=False))
         hints = rng.choice([{}] * 20 + [{"level": rng.randint(-5, 5)}, {"until": now + 9, "kept_blocks": 3}])
         tier.use(chain, now=now, **hints)
-        resident = tier.ranking.runs
+        resident = tier.resident()
         assert all(parents.get(block, block) in resident for block in resident)
 
 
@@ -101,9 +107,9 @@ def test_busy_records_are_passed_over_and_return_to_their_place():
     tier = Tier("lru", 10)
     tier.use("abc")
     tier.use("xy")
-    assert tier.ranking.lowest("abc".__contains__) == "y"
+    assert tier.ranking.lowest(1, tier.names.find("abc").__contains__) == tier.names.find("y")
     tier.ranking.revisit()
-    assert tier.ranking.lowest(lambda _: False) == "c"
+    assert tier.ranking.lowest(1) == tier.names.find("c")
 
 
 @pytest.mark.slow

@@ -32,7 +32,7 @@ def test_twin_a_load_that_takes_a_chunk_from_its_start_is_caught(store, monkeypa
         placement = place(chunk, span)
         return placement._replace(slots=range(len(placement.slots)))
 
-    monkeypatch.setattr("kvkeep.store.planning.load.place", from_the_start)
+    monkeypatch.setattr("kvkeep.core.placement.place", from_the_start)
     monkeypatch.setattr("kvkeep.store.transfer.load.place", from_the_start)
     # From RAM the bytes are wrong. From disk, the keys in the record's header also give it away.
     with pytest.raises(AssertionError, match="wrong bytes" if store.settings.disk == "off" else "complete"):

@@ -72,7 +72,7 @@ def test_a_prefix_is_kept_for_its_time_and_no_longer(store, engine, monkeypatch)
     engine.save(store, tokens, hints=Hints(keep_for=600, keep_tokens=2 * CHUNK - 3))
     flood(store, engine)
     assert kept(store, engine, tokens) == 2
-    monkeypatch.setattr("kvkeep.store.planning.uses.time.time", lambda: now + 700)
+    monkeypatch.setattr("kvkeep.store.planning.chunk_order.time.time", lambda: now + 700)
     flood(store, engine, 200)
     assert kept(store, engine, tokens) == 0
 
@@ -98,7 +98,7 @@ def test_a_branch_does_not_take_on_the_wish_of_the_chunk_that_it_leaves(store, e
 @pytest.mark.parametrize("hints", [{}, {"keep_for": 5, "keep_tokens": CHUNK}])
 def test_a_suspended_request_is_kept_whole_for_half_a_minute(store, engine, monkeypatch, hints):
     request, now = engine.compute(chunks(4, 0), hints=hints), time.time()
-    monkeypatch.setattr("kvkeep.store.planning.uses.time.time", lambda: now)
+    monkeypatch.setattr("kvkeep.store.planning.chunk_order.time.time", lambda: now)
     request.keys.visit.is_suspended = True
     store.save(request.keys, request.spans, fence=engine.device.fence(), lease=request.lease)
     assert store.flush()

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from hashlib import sha256
+from typing import cast
 
 import numpy as np
 import numpy.typing as npt
@@ -11,10 +12,11 @@ from kvkeep.core.hints import HintsLike, Visit, read_hints
 from kvkeep.core.layout import Layout
 from kvkeep.errors import SettingsError
 
-__all__ = ["Key", "Keys", "Tokens", "check_text", "digest"]
+__all__ = ["KEY_BYTES", "Key", "Keys", "Tokens", "check_text", "digest", "page_key", "split_keys"]
 
 Tokens = Sequence[int] | npt.NDArray[np.integer]
 
+KEY_BYTES = 32
 _TOKEN = np.dtype("<u4")
 
 
@@ -93,6 +95,15 @@ class Keys:
         if run.start < 0 or run.stop * stride > len(self.chain):
             raise ValueError(f"pages {run.start} to {run.stop - 1} of group {group} lie outside {len(self)} tokens")
         return self.chain[(run.start + 1) * stride - 1 : run.stop * stride : stride]
+
+
+def page_key(keys: Keys, group: int, page: int) -> Key:
+    return keys.pages(group, range(page, page + 1))[0]
+
+
+def split_keys(joined: bytes) -> list[Key]:
+    """Many keys are kept, and sent between processes, as one string."""
+    return cast("list[Key]", [joined[at : at + KEY_BYTES] for at in range(0, len(joined), KEY_BYTES)])
 
 
 def check_text(name: str, value: object) -> str | bytes:

@@ -32,7 +32,7 @@ class Span:
 
     def within(self, run: range) -> "Span":
         """The part of this span that lies in `run`."""
-        start, stop = max(run.start, self.first), min(run.stop, self.run.stop)
+        start, stop = max(run.start, self.first), min(run.stop, self.first + len(self.pages))
         return Span(self.group, start, self.pages[start - self.first : max(stop, start) - self.first])
 
 
@@ -49,7 +49,13 @@ def place(chunk: range, span: Span) -> Placement:
     first, pages = span.first, span.pages
     start = chunk.start if chunk.start > first else first
     pages = pages[start - first : chunk.stop - first] if chunk.stop > start else ()
-    return Placement(span.group, range(start - chunk.start, start - chunk.start + len(pages)), pages)
+    slot = start - chunk.start
+    return tuple.__new__(Placement, (span.group, range(slot, slot + len(pages)), pages))  # Twice as fast as a call.
+
+
+def place_in_each(first: int, chunk_pages: int, span: Span) -> list[Placement]:
+    """`place` for each of the consecutive chunks from page `first` on, up to the one in which `span` ends."""
+    return [place(range(start, start + chunk_pages), span) for start in range(first, span.run.stop, chunk_pages)]
 
 
 def cells(run: range, cell_pages: int) -> list[range]:

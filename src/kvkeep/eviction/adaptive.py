@@ -9,15 +9,18 @@ A part's kind is its role and what is known of its past. `survival` learns what 
 has seen some reuse, all are worth the same, which is LRU.
 """
 
+import struct
+from array import array
 from collections.abc import Hashable, Sequence
 from enum import IntEnum, auto
 from typing import NamedTuple
 
 import numpy as np
 
-from kvkeep.eviction.history import History, Stretch
-from kvkeep.eviction.policy import UNKNOWN, Forecast, Part
-from kvkeep.eviction.survival import BINS, DOUBT, hazards, worth_table, worths_at
+from kvkeep.eviction.history import HAS_BODY, HAS_TAIL, SHARED, History, Taken
+from kvkeep.eviction.policy import UNKNOWN, Forecast, Part, Policy
+from kvkeep.eviction.survival import BINS, DOUBT, Floats, Ints, hazards, worth_table, worths_at
+from kvkeep.eviction.tables import view
 
 _MEMORIES = np.array([8192, 256])
 """Requests after which an observation counts half: in the lasting memory, and in the recent one."""
@@ -27,6 +30,9 @@ because somebody else sent a long prompt."""
 _FIT_REQUESTS, _FIT_BLOCKS = 32, 1024
 """The least traffic between two fits, which pays for them. The first few come after fewer blocks."""
 _SCALES = 11
+_EXPORT = struct.Struct("<8sddd")
+"""A format's name, the capacity, the requests and the pace. Then come each kind's traits, and the counts."""
+_FORMAT, _EXPORTED_KINDS = b"adapt 1\n", 256
 
 
 class _Role(IntEnum):
@@ -46,11 +52,11 @@ class _Piece(NamedTuple):
     uses: int = 0
 
 
-class Adaptive:
+class Adaptive(Policy):
     learns = True
 
     def __init__(self, capacity: int) -> None:
-        self._capacity = max(capacity, 1)
+        super().__init__(capacity)
         self._history = History(self._capacity)
         self._kinds = {(0, 0, 0, 0): UNKNOWN}
         self._counts = np.zeros((len(_MEMORIES), 2, 0, BINS))
@@ -58,49 +64,73 @@ class Adaptive:
         self._table = np.zeros((1, BINS + 1))
         self._fresh = [0.0]
         """The table at age 0."""
-        self._rows = [UNKNOWN]
+        self._rows = array("q", [UNKNOWN])
         """Each kind's row. Until the next fit, a new kind borrows that of one with the same first traits."""
         self._similar: dict[tuple[int, ...], int] = {}
         self._requests = self._unfitted_requests = self._unfitted_blocks = 0
         self._pace = 0.0
+        self._has_evidence = self._has_news = False
 
     def forecast(self, chain: Sequence[Hashable], size: int, clock: int) -> Forecast:
-        found = self._history.take(chain, clock)
-        known = sum([count for _, count in found])
+        hashes = array("q", list(map(hash, chain)))
+        found = self._history.take(hashes, clock)
+        known = sum([stretch.taken for stretch in found])
         self._requests += 1
         self._pace += ((len(chain) - known + 0.5) * size - self._pace) / min(self._requests, _PACE)
         ticks = int(self._pace) + 1
-        parts, stop, tail = [], len(chain), None
-        for start, traits, uses in reversed(self._pieces(found, known, len(chain), clock)):
+        pieces, parts, stop = self._pieces(found, known, len(chain), clock), [], len(chain)
+        has_both = len(pieces) > 1 and pieces[-2].traits[0] != _Role.SHARED and known < stop
+        for start, traits, uses in reversed(pieces):
             kind = self._kinds.get(traits) or self._new_kind(traits)
             parts.append(Part(start, kind, self._fresh[self._rows[kind]]))
             if stop > start:
-                stretch = Stretch(list(chain[start:stop]), size, clock + ticks, uses, traits[0] == _Role.SHARED)
-                self._history.add(stretch, kind)
-                if tail is not None and not stretch.is_shared:
-                    stretch.has_tail = tail.has_body = True
-                tail = stretch
+                flags = SHARED if traits[0] == _Role.SHARED else has_both * (HAS_BODY if start == known else HAS_TAIL)
+                self._history.add(hashes[start:stop], size, clock + ticks, kind, uses, flags)
             stop = start
         self._history.forget(clock, size)
         self._fit_if_due(len(chain) + 1, clock + ticks)
         return Forecast(ticks, parts[::-1])
 
-    def worths(self, kinds: Sequence[int], ages: Sequence[int]) -> list[float]:
-        rows = np.array([self._rows[kind] for kind in kinds], np.int64)
-        worths: list[float] = worths_at(self._table, rows, np.maximum(ages, 0) / self._capacity).tolist()
-        return worths
+    def worths(self, kinds: Ints, ages: Ints) -> Floats:
+        return worths_at(self._table, view(self._rows)[kinds], np.maximum(ages, 0) / self._capacity)
 
-    def _pieces(self, found: list[tuple[Stretch, int]], known: int, length: int, clock: int) -> list[_Piece]:
+    def export(self) -> bytes | None:
+        """The counts of the kinds that it has seen most of. It says nothing about any prompt."""
+        if not (self._has_news and self._has_evidence):
+            return None
+        self._has_news = False
+        seen = self._counts[0, :, 1:].sum((0, 2))
+        kinds = np.append(UNKNOWN, 1 + np.sort(np.argsort(-seen)[: _EXPORTED_KINDS - 1]))
+        traits, counts = np.array(list(self._kinds), np.uint8)[kinds], self._counts[:, :, kinds].astype("<f4")
+        head = _EXPORT.pack(_FORMAT, self._capacity, self._requests, self._pace)
+        return b"".join([head, traits.tobytes(), counts.tobytes()])
+
+    def restore(self, learnt: bytes) -> None:
+        """Ages are in units of the capacity, so what a tier of quite another size has learnt does not hold."""
+        kinds, rest = divmod(len(learnt) - _EXPORT.size, 4 + 4 * len(_MEMORIES) * 2 * BINS)
+        if self._requests or rest or not 0 < kinds <= _EXPORTED_KINDS:
+            return
+        name, capacity, requests, pace = _EXPORT.unpack_from(learnt)
+        traits = list(struct.iter_unpack("4B", learnt[_EXPORT.size :][: 4 * kinds]))
+        counts = np.frombuffer(learnt, "<f4", offset=_EXPORT.size + 4 * kinds).reshape(len(_MEMORIES), 2, kinds, BINS)
+        is_sound = 0 <= requests < 1e15 and 0 <= pace < 1e13 and ((counts >= 0) & (counts < 1e9)).all()
+        has_kinds = traits[0] in self._kinds and len(set(traits)) == kinds
+        if name == _FORMAT and is_sound and has_kinds and 2 / 3 <= capacity / self._capacity <= 3 / 2:
+            for each in traits[1:]:
+                self._new_kind(each)
+            self._requests, self._pace = int(requests), pace
+            self._fit(counts.astype(np.float64))
+
+    def _pieces(self, found: list[Taken], known: int, length: int, clock: int) -> list[_Piece]:
         """A request is a next turn if it takes over at least as much of an earlier one's own blocks as it leaves."""
         new = _scale(length - known)
         own = [_Piece(known, (_Role.FIRST_TAIL, 0, 0, new))]
-        if found and not (last := found[-1][0]).is_shared:
-            taken = 2 if last.has_body and len(found) > 1 and found[-2][0].serial == last.serial + 1 else 1
-            body = sum([count for _, count in found[-taken:]])
-            if body >= len(last.names):
-                roles = (
-                    (_Role.EDITED_BODY, _Role.EDITED_TAIL) if last.names or last.has_tail else (_Role.BODY, _Role.TAIL)
-                )
+        if found and not (last := found[-1]).flags & SHARED:
+            taken = 2 if last.flags & HAS_BODY and len(found) > 1 and found[-2].serial == last.serial + 1 else 1
+            body = sum([stretch.taken for stretch in found[-taken:]])
+            if body >= last.left:
+                is_edited = last.left or last.flags & HAS_TAIL
+                roles = (_Role.EDITED_BODY, _Role.EDITED_TAIL) if is_edited else (_Role.BODY, _Role.TAIL)
                 turn, gap = last.uses + 1, self._gap(last, clock)
                 own = [
                     _Piece(known - body, (roles[0], _scale(turn), gap, new), turn),
@@ -109,13 +139,13 @@ class Adaptive:
                 found = found[:-taken]
         shared: list[_Piece] = []
         start = 0
-        for stretch, count in found:
-            uses = stretch.uses + 1 if stretch.is_shared else 1
+        for stretch in found:
+            uses = stretch.uses + 1 if stretch.flags & SHARED else 1
             # These scales lie apart from a conversation's, as they say something else.
             traits = (_Role.SHARED, _SCALES + _scale(uses), _SCALES + self._gap(stretch, clock), _SCALES)
             if not shared or shared[-1].traits != traits:
                 shared.append(_Piece(start, traits, uses))
-            start += count
+            start += stretch.taken
         return shared + own
 
     def _new_kind(self, traits: tuple[int, int, int, int]) -> int:
@@ -124,7 +154,7 @@ class Adaptive:
         self._rows.append(next((self._rows[other] for other in similar if other != kind), UNKNOWN))
         return kind
 
-    def _gap(self, stretch: Stretch, clock: int) -> int:
+    def _gap(self, stretch: Taken, clock: int) -> int:
         return 1 + _scale(max(clock - stretch.clock, 0) * 16 // self._capacity)
 
     def _fit_if_due(self, blocks: int, clock: int) -> None:
@@ -133,14 +163,19 @@ class Adaptive:
         cost = min(8 * self._requests, max(_FIT_BLOCKS, 4 * len(self._kinds))) + len(self._history) // 16
         if self._unfitted_requests < _FIT_REQUESTS or self._unfitted_blocks < cost:
             return
-        counts = np.array([self._history.news(clock, len(self._kinds))] * len(_MEMORIES))
+        if (news := self._history.news(clock, len(self._kinds))) is None:
+            return
+        counts = np.array([news] * len(_MEMORIES))
         fading = 0.5 ** (self._unfitted_requests / _MEMORIES)
         counts[:, :, : self._counts.shape[2]] += self._counts * fading[:, None, None, None]
-        self._counts = counts
-        has_evidence = counts[0, 0].sum() >= DOUBT
-        self._table = worth_table(hazards(np.array(list(self._kinds)), *counts)) * has_evidence
-        self._fresh, self._rows = self._table[:, 0].tolist(), list(range(len(self._table)))
+        self._fit(counts)
         self._unfitted_requests = self._unfitted_blocks = 0
+        self._has_news = True
+
+    def _fit(self, counts: Floats) -> None:
+        self._counts, self._has_evidence = counts, counts[0, 0].sum() >= DOUBT
+        self._table = worth_table(hazards(np.array(list(self._kinds)), *counts)) * self._has_evidence
+        self._fresh, self._rows = self._table[:, 0].tolist(), array("q", range(len(self._table)))
 
 
 def _scale(count: int) -> int:

@@ -3,88 +3,90 @@
 Its order is no fixed score, so it keeps a directory of its own and tells the tier which blocks have left that.
 """
 
-from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 
-from kvkeep.eviction.lru import Lru
-from kvkeep.eviction.policy import Forecast
+from kvkeep.eviction.policy import Forecast, Policy
+from kvkeep.eviction.tables import Names, Rows
+
+_ONCE, _OFTEN, _ONCE_GHOSTS, _OFTEN_GHOSTS = _LISTS = range(1, 5)
 
 
-class _Blocks:
-    """Names and sizes, the least recently used first."""
+class _Lists:
+    """Doubly linked lists of rows. Each belongs to a row, its owner, and row 0 stands for none."""
 
-    def __init__(self) -> None:
-        self.sizes: OrderedDict[Hashable, int] = OrderedDict()
-        self.total = 0
+    def __init__(self, rows: Rows) -> None:
+        self.owner, self.first, self.next, self._last, self._previous = (rows.column("i") for _ in range(5))
 
-    def add(self, name: Hashable, size: int) -> None:
-        self.sizes[name] = size
-        self.total += size
+    def append(self, owner: int, row: int) -> None:
+        last = self._last[owner]
+        self.owner[row], self._previous[row], self.next[row], self._last[owner] = owner, last, 0, row
+        if last:
+            self.next[last] = row
+        else:
+            self.first[owner] = row
 
-    def take(self, name: Hashable) -> int:
-        size = self.sizes.pop(name, 0)
-        self.total -= size
-        return size
-
-    def take_oldest(self) -> None:
-        self.total -= self.sizes.popitem(last=False)[1]
+    def remove(self, row: int) -> None:
+        owner, before, after = self.owner[row], self._previous[row], self.next[row]
+        (self.next if before else self.first)[before or owner] = after
+        (self._previous if after else self._last)[after or owner] = before
+        self.owner[row] = 0
 
 
-class Arc(Lru):
+class Arc(Policy):
+    drops = True
+
     def __init__(self, capacity: int) -> None:
         super().__init__(capacity)
-        self._once, self._often, self._once_ghosts, self._often_ghosts = _Blocks(), _Blocks(), _Blocks(), _Blocks()
+        self._names: Names[Hashable] = Names(reserved=_LISTS.stop)  # The first rows own the lists.
+        rows = self._names.rows
+        self._lists, self._children, self._sizes = _Lists(rows), _Lists(rows), rows.column()
+        """The four lists have their least recently used block first."""
+        self._totals = [0] * _LISTS.stop
         self._target = 0.0
         """The bytes that blocks used only once should have."""
-        self._parents: dict[Hashable, Hashable] = {}
-        self._children: dict[Hashable, dict[Hashable, None]] = {}
 
     def forecast(self, chain: Sequence[Hashable], size: int, clock: int) -> Forecast:
-        for name in reversed(chain):
-            self._use(name, size)
-        self._link(chain)
+        rows, totals, oldest = self._names.add(chain), self._totals, self._lists.first
+        for row in reversed(rows):
+            self._use(row, size)
+        for parent, row in zip([0, *rows], rows, strict=False):
+            if parent and not self._children.owner[row] and not self._children.first[row] and parent != row:
+                self._children.append(parent, row)
         dropped: list[Hashable] = []
-        once, often = self._once, self._often
-        while once.total + often.total > self._capacity:
-            source = once if once.total > self._target or not often.total else often
-            self._drop_from(next(iter(source.sizes)), dropped)
-        while self._once_ghosts.total and once.total + self._once_ghosts.total > self._capacity:
-            self._once_ghosts.take_oldest()
-        while self._often_ghosts.total and self._once_ghosts.total + self._often_ghosts.total > self._capacity:
-            self._often_ghosts.take_oldest()
+        while totals[_ONCE] + totals[_OFTEN] > self._capacity:
+            self._drop_from(oldest[_ONCE if totals[_ONCE] > self._target or not totals[_OFTEN] else _OFTEN], dropped)
+        for ghosts, others in (_ONCE_GHOSTS, _ONCE), (_OFTEN_GHOSTS, _ONCE_GHOSTS):
+            while totals[ghosts] and totals[ghosts] + totals[others] > self._capacity:
+                self._move(row := oldest[ghosts], 0, 0)
+                self._names.drop([row])
         return Forecast((len(chain) + 1) * size, dropped=dropped)
 
-    def _use(self, name: Hashable, size: int) -> None:
-        recent, frequent = self._once_ghosts, self._often_ghosts
-        if name in recent.sizes:
-            self._target = min(self._target + size * max(frequent.total / recent.total, 1), self._capacity)
-            recent.take(name)
-        elif name in frequent.sizes:
-            self._target = max(self._target - size * max(recent.total / frequent.total, 1), 0)
-            frequent.take(name)
-        elif not (self._often.take(name) or self._once.take(name)):
-            self._once.add(name, size)
-            return
-        self._often.add(name, size)
+    def _use(self, row: int, size: int) -> None:
+        recent, frequent, source = self._totals[_ONCE_GHOSTS], self._totals[_OFTEN_GHOSTS], self._lists.owner[row]
+        if source == _ONCE_GHOSTS:
+            self._target = min(self._target + size * max(frequent / recent, 1), self._capacity)
+        elif source == _OFTEN_GHOSTS:
+            self._target = max(self._target - size * max(recent / frequent, 1), 0)
+        self._move(row, _OFTEN if source else _ONCE, size)
 
-    def _link(self, chain: Sequence[Hashable]) -> None:
-        parent: Hashable = None
-        for name in chain:
-            if name not in self._parents:
-                self._parents[name] = parent
-                self._children.setdefault(parent, {})[name] = None
-            parent = name
+    def _move(self, row: int, target: int, size: int) -> None:
+        if source := self._lists.owner[row]:
+            self._totals[source] -= self._sizes[row]
+            self._lists.remove(row)
+        if target:
+            self._totals[target] += size
+            self._sizes[row] = size
+            self._lists.append(target, row)
 
-    def _drop_from(self, root: Hashable, dropped: list[Hashable]) -> None:
+    def _drop_from(self, root: int, dropped: list[Hashable]) -> None:
         """Drop a block, after all that hangs on it."""
-        family = [root]
-        for name in family:
-            family += self._children.pop(name, ())
-        del self._children[self._parents[root]][root]
-        for name in reversed(family):
-            del self._parents[name]
-            if size := self._once.take(name):
-                self._once_ghosts.add(name, size)
-            else:
-                self._often_ghosts.add(name, self._often.take(name))
-            dropped.append(name)
+        children, family = self._children, [root]
+        if children.owner[root]:
+            children.remove(root)
+        for row in family:
+            while child := children.first[row]:
+                children.remove(child)
+                family.append(child)
+        for row in reversed(family):
+            self._move(row, _ONCE_GHOSTS if self._lists.owner[row] == _ONCE else _OFTEN_GHOSTS, self._sizes[row])
+            dropped.append(self._names.name(row))

@@ -5,11 +5,19 @@ It sorts them into kinds, and says what a kind is worth at each age. The least w
 least recently used. Ages are on the tier's clock, which counts bytes of traffic.
 """
 
+import base64
+import zlib
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from kvkeep.eviction.survival import Floats, Ints
 
 UNKNOWN = 0
 """The kind of a block that the policy has not seen, such as another process's."""
+
+
+_MAX_LEARNT_BYTES = 1 << 20
 
 
 class Part(NamedTuple):
@@ -27,14 +35,43 @@ class Forecast(NamedTuple):
     """Blocks that should now go before all others, in this order."""
 
 
-class Policy(Protocol):
-    """Made for one tier, with its capacity in bytes."""
+class Policy:
+    """Made for one tier, with its capacity in bytes. This base class is `lru`: it finds all blocks worth the same."""
 
-    learns: bool
-    """False if every worth is always 0, so that there is no need to ask."""
+    learns = False
+    """Whether `worths` is ever other than 0."""
+    drops = False
+    """Whether a forecast ever drops blocks."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = max(capacity, 1)
 
     def forecast(self, chain: Sequence[Hashable], size: int, clock: int) -> Forecast:
         """Note a request, whose blocks take `size` bytes each. It is called once for each."""
+        return Forecast((len(chain) + 1) * size)
 
-    def worths(self, kinds: Sequence[int], ages: Sequence[int]) -> list[float]:
+    def worths(self, kinds: "Ints", ages: "Ints") -> "Floats":
         """The hits to expect for each unit of room, from keeping blocks of these kinds and ages."""
+        return (ages * 0).astype("d")
+
+    def export(self) -> bytes | None:
+        """What it has learnt, for a later process to `restore`. None if there is nothing new since the last call."""
+        return None
+
+    def restore(self, learnt: bytes) -> None:
+        """Start from what `export` gave, before the first request. Anything else is ignored."""
+
+
+def to_text(learnt: bytes) -> str:
+    """An export as a tier's metadata: compressed, and with zlib's checksum."""
+    return base64.b64encode(zlib.compress(learnt)).decode()
+
+
+def from_text(text: str | None) -> bytes:
+    """The export again, or nothing if the text is damaged."""
+    stream = zlib.decompressobj()
+    try:
+        learnt = stream.decompress(base64.b64decode(text or ""), _MAX_LEARNT_BYTES)
+    except (ValueError, zlib.error):
+        return b""
+    return learnt if stream.eof else b""

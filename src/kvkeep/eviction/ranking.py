@@ -3,76 +3,116 @@
 import math
 from bisect import bisect_left
 from collections import OrderedDict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, TypeVar
 
-from kvkeep.eviction.order import Order, R, Run
-from kvkeep.eviction.policy import Part, Policy
+from kvkeep.eviction.order import Order, Run
+from kvkeep.eviction.policy import Policy
 from kvkeep.eviction.use import Use
+
+R = TypeVar("R", bound=Hashable)
 
 PRIORITY_CAPACITIES = 32
 """A priority above the default lapses after this much traffic with no use, so that it cannot fill a tier for good."""
+EXPORT_SECONDS = 60
+"""How often a tier keeps what its policy has learnt, which is as much as a crash can lose."""
 
 _OPEN_REQUESTS = 4096
 
 
-class Ranking(Order[R]):
+class Ranking(Order):
+    """Tells the policy of each request, ranks the request's records by its forecast, and reviews now and then."""
+
     def __init__(self, policy: Policy, capacity: int) -> None:
         super().__init__()
         self.policy = policy
         self.clock = 0
         self.horizon = PRIORITY_CAPACITIES * capacity
-        self._requests: OrderedDict[int, tuple[Sequence[Part], Run[R] | None]] = OrderedDict()
+        self._requests: OrderedDict[int, tuple[tuple[Any, ...], tuple[Any, ...]]] = OrderedDict()
+        """Each one's parts, and its last run's row, serial and fields: plain tuples, which the collector drops."""
         self._work = 0
         self._expiry = math.inf
         self._has_priorities = False
+        self._exported = -math.inf
 
-    def note(self, use: Use, records: Sequence[R], places: Sequence[int]) -> Sequence[Hashable]:
+    def note(self, use: Use, records: Sequence[int], places: Sequence[int]) -> Sequence[Hashable]:
         """Rank the records that a request uses, resident or not yet. `places` are their blocks' positions, ascending.
 
         Returns the blocks that the policy has dropped. The tier should `sink` their records.
         """
         dropped: Sequence[Hashable] = ()
-        parts, last = self._requests.pop(use.request, ((), None))
+        parts, last = self._requests.pop(use.request, ((), ()))
         if not parts:
             chain = use.chain or ()
             if not use.stores:  # The policy must not count on blocks that will never be here.
                 chain = chain[: places[-1] + 1 if places else 0]
-            ticks, parts, dropped = self.policy.forecast(chain, use.size, self.clock)
-            self.clock += ticks
-        if use.chain is None and last is not None:
-            self.follow(records, places[0] if places else 0, last)
-        else:
-            last = self._lift_all(use, parts, records, places) or last
+            forecast = self.policy.forecast(chain, use.size, self.clock)
+            parts, dropped = tuple(map(tuple, forecast.parts)), forecast.dropped
+            self.clock += forecast.ticks
+        if use.chain is None and last:
+            self._follow(records, places, *last)
+        elif row := self._lift_all(use, parts, records, places):
+            last = row, self._serial[row], *self._read(row)
         self._requests[use.request] = parts, last
         if len(self._requests) > _OPEN_REQUESTS:
             self._requests.popitem(last=False)
-        self._keep_up(use, len(records))
+        self._review_if_due(use, len(records))
         return dropped
 
-    def _lift_all(self, use: Use, parts: Sequence[Part], records: Sequence[R], places: Sequence[int]) -> Run[R] | None:
-        like: Run[R] = Run(use.until, use.level, self.clock + self.horizon * (use.level > 0), 0.0, self.clock, 0)
+    def export_if_due(self, now: float) -> bytes | None:
+        """What the policy has learnt, if there is news and it was last exported `EXPORT_SECONDS` ago."""
+        if abs(now - self._exported) < EXPORT_SECONDS or (learnt := self.policy.export()) is None:
+            return None
+        self._exported = now
+        return learnt
+
+    def _follow(self, records: Sequence[int], places: Sequence[int], row: int, serial: int, *fields: Any) -> None:
+        """Add new records right behind a request's last run, whatever has happened to that since."""
+        if new := [record for old, members in self._by_run(records) if not old for record in members]:
+            last = self._read(row) if self._serial[row] == serial and self._size[row] else Run(*fields)
+            self._join(self._start(last._replace(height=min(-places[0], last.height - 1))), new)
+
+    def _lift_all(self, use: Use, parts: Sequence[Any], records: Sequence[int], places: Sequence[int]) -> int:
+        lapse = self.clock + self.horizon * (use.level > 0)
         kept = bisect_left(places, use.kept_blocks) if use.until else 0
-        start, last = 0, None
-        for following, part in enumerate(parts, 1):
-            end = bisect_left(places, parts[following].start) if following < len(parts) else len(places)
+        start, last, parent = 0, 0, -1
+        for following, (_, kind, worth) in enumerate(parts, 1):
+            end = bisect_left(places, parts[following][0]) if following < len(parts) else len(places)
             for stop in (kept, end) if start < kept < end else (end,):
                 if stop > start:
-                    like.until = use.until if start < kept else 0
-                    last = self.lift(records[start:stop], places[start:stop], part, like)
-                    like.parent, start = records[stop - 1], stop
+                    like = Run(use.until if start < kept else 0, use.level, worth, self.clock, 0, lapse, kind, parent)
+                    last = self._lift(records[start:stop], places[start:stop], like)
+                    parent, start = self._link(records[stop - 1]), stop
         return last
 
-    def _keep_up(self, use: Use, count: int) -> None:
+    def _review_if_due(self, use: Use, count: int) -> None:
         """Review once the records noted since the last time have paid for it, and when a time to keep has run out."""
         self._work += count + 1
         self._has_priorities |= use.level > 0
         if use.until:
             self._expiry = min(self._expiry, use.until)
-        has_expired = self._expiry <= use.now
-        if self.policy.learns or self._has_priorities:
-            is_due = self._work >= 2 * self.heap_size + 64
-        else:
-            is_due = self._work >= 16 * len(self.runs) + 4096
-        if is_due or (has_expired and 16 * self._work >= self.heap_size):
+        runs = len(self._rows)
+        cost = 2 * runs + 64 if self.policy.learns or self._has_priorities else 16 * self.count + 4096
+        if self._work >= cost or (self._expiry <= use.now and 16 * self._work >= runs):
             self._expiry = self.review(self.policy, self.clock, use.now)
             self._work = 0
+
+
+def unshared(records: Sequence[R], places: Sequence[int], followers: Callable[[R], Iterable[R]]) -> list[R]:
+    """The records of one sequence past the last point at which another branches off or goes on, the tail first."""
+    own, shared = set(records), -1
+    for record, place in zip(records, places, strict=True):
+        if not all(map(own.__contains__, followers(record))):
+            shared = place
+    return [record for record, place in zip(records, places, strict=True) if place > shared][::-1]
+
+
+def with_followers(records: Iterable[R], followers: Callable[[R], Iterable[R]]) -> list[R]:
+    """These records, each after all that hangs on it."""
+    ordered: dict[R, None] = {}
+    for record in records:
+        family = [record]
+        for member in family:
+            family += [follower for follower in followers(member) if follower not in ordered]
+        ordered.update(dict.fromkeys(reversed(family)))
+    return list(ordered)

@@ -2,10 +2,11 @@
 
 import itertools
 from collections.abc import Hashable, Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kvkeep.eviction import POLICIES
 from kvkeep.eviction.ranking import Ranking
+from kvkeep.eviction.tables import Names
 from kvkeep.eviction.use import Use
 from kvkeep.planner.optimal import Future
 
@@ -35,18 +36,24 @@ class _Cache:
 
     def __init__(self, policy: str, blocks: int) -> None:
         capacity = blocks * _BLOCK_BYTES
-        self._ranking: Ranking[Hashable] = Ranking(POLICIES[policy](capacity), capacity)
+        self._ranking = Ranking(POLICIES[policy](capacity), capacity)
+        self._names: Names[Hashable] = Names(reserved=1)
         self._blocks = blocks
         self._ids = itertools.count()
         self.hits = 0
 
     def serve(self, chains: Iterable[Sequence[Hashable]]) -> None:
-        ranking = self._ranking
+        ranking, names = self._ranking, self._names
         for chain in chains:
-            self.hits += len(list(itertools.takewhile(ranking.runs.__contains__, chain)))
-            if dropped := ranking.note(Use(next(self._ids), _BLOCK_BYTES, chain), chain, range(len(chain))):
-                ranking.sink(dropped, ranking.clock)
-            ranking.trim(self._blocks)
+            found: list[Any] = names.find(chain)
+            hits = found.index(None) if None in found else len(found)
+            self.hits += hits
+            found[hits:] = names.add(chain[hits:])
+            if dropped := ranking.note(Use(next(self._ids), _BLOCK_BYTES, chain), found, range(len(chain))):
+                ranking.sink(filter(None, names.find(dropped)), ranking.clock)
+            while ranking.count > self._blocks:
+                ranking.remove(victims := ranking.lowest(ranking.count - self._blocks))
+                names.drop(victims)
 
 
 def replay(

@@ -18,10 +18,19 @@ def open_trace(settings: Settings) -> TraceWriter | None:
 
 
 def make_manager(
-    settings: Settings, *, ram: int, tiers: Sequence[str], trace: TraceWriter | None, ranks: int = 1
+    settings: Settings,
+    *,
+    ram: int,
+    tiers: Sequence[str],
+    trace: TraceWriter | None,
+    ranks: int = 1,
+    learnt: bytes = b"",
 ) -> Manager:
-    """The planning half, for `ranks` workers that each have `ram` bytes and these tiers below them."""
-    return Manager(
+    """The planning half, for `ranks` workers that each have `ram` bytes and these tiers below them.
+
+    `learnt` is from a worker's `Metadata.recall_learnt`. Save jobs take what is learnt later back there.
+    """
+    manager = Manager(
         ram=ram,
         policy=POLICIES[settings.policy],
         tiers=tiers,
@@ -30,6 +39,8 @@ def make_manager(
         ranks=ranks,
         witness=trace,
     )
+    manager.ram.ranking.policy.restore(learnt)
+    return manager
 
 
 def open_worker(

@@ -7,23 +7,18 @@ Every rank gets every job, and answers each with all of its results, whatever ha
     SaveJob     Filled and Released, then Ended
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, NewType
+from typing import NamedTuple, NewType, TypeVar
 
 from kvkeep.core.hits import Present
-from kvkeep.core.keys import Key
-from kvkeep.core.placement import Placement, Span
+from kvkeep.core.keys import Key, split_keys
+from kvkeep.core.placement import Placement, Span, place
 from kvkeep.eviction.use import Use
 from kvkeep.store.metrics.stats import Tally
 
 JobId = NewType("JobId", int)
-
-
-class Extent(NamedTuple):
-    """Where a chunk lies in the RAM tier. The offset is the same on every rank; the size of a page may differ."""
-
-    offset: int
-    pages: int
+T = TypeVar("T")
 
 
 class Chunk(NamedTuple):
@@ -33,10 +28,37 @@ class Chunk(NamedTuple):
     keys: tuple[Key, ...]
 
 
+class Chunks(NamedTuple):
+    """Chunks of one group and one length, in consecutive cells of the grid. `unpack` lists them one by one."""
+
+    group: int
+    first: int
+    """The page of the sequence at which they start."""
+    pages: int
+    keys: bytes
+    """Those of all their pages, joined."""
+    places: Sequence[int]
+    """Each one's place in the order in which the request's chunks are worth keeping."""
+    needs_prefix: bool
+    parent: bytes | None
+    """With `needs_prefix`, the key of the block before the first, if there is one."""
+    offsets: Sequence[int | None] = ()
+    """Where each lies in the RAM tier. That is the same on every rank, though the size of a page may differ."""
+    span: Span | None = None
+    """The device pages to copy them from."""
+
+    @property
+    def run(self) -> range:
+        return range(self.first, self.first + self.pages * len(self.places))
+
+
 class RamRead(NamedTuple):
-    extent: Extent
-    run: range
-    placement: Placement
+    """Consecutive chunks in the RAM tier, of `pages` pages each from page `first` on, and the pages to fill."""
+
+    offsets: Sequence[int]
+    first: int
+    pages: int
+    span: Span
 
 
 class TierRead(NamedTuple):
@@ -51,12 +73,12 @@ class TierRead(NamedTuple):
 class Keep(NamedTuple):
     """A chunk for the tiers below RAM to have, and where its bytes are.
 
-    With both sources, it is first copied from the device into the extent. With neither, it is only marked as used.
+    With both sources, it is first copied from the device into RAM. With neither, it is only marked as used.
     """
 
     chunk: Chunk
-    extent: Extent | None = None
-    placement: Placement | None = None
+    offset: int | None
+    placement: Placement | None
 
 
 @dataclass(frozen=True)
@@ -72,8 +94,8 @@ class LoadJob:
     seconds: float
     from_ram: tuple[RamRead, ...]
     from_tiers: tuple[TierRead, ...]
-    used: tuple[Chunk, ...]
-    """What the request relies on, the most valuable first."""
+    used: tuple[Chunks, ...]
+    """What the request relies on."""
     use: Use | None = None
     stages: int = 1
 
@@ -82,10 +104,11 @@ class LoadJob:
 class SaveJob:
     id: JobId
     seconds: float
-    keeps: tuple[Keep, ...]
-    """The most valuable first."""
+    chunks: tuple[Chunks, ...]
     model: str
     use: Use | None = None
+    learnt: bytes | None = None
+    """Now and then: what the RAM tier's policy has learnt, to keep for the next start."""
 
 
 @dataclass(frozen=True)
@@ -144,3 +167,24 @@ class Ended:
 
 Job = LookupJob | LoadJob | SaveJob
 Result = Found | Progressed | Loaded | Filled | Released | Ended
+
+
+def by_place(items: list[T], places: list[int]) -> list[T]:
+    """The most valuable first. Items with the same place keep their order."""
+    return (
+        items if places == sorted(places) else [items[at] for at in sorted(range(len(items)), key=places.__getitem__)]
+    )
+
+
+def unpack(rows: Sequence[Chunks], use: Use | None) -> tuple[list[Keep], Use | None]:
+    """A job's chunks, the most valuable first, and its use with the place and the parent of each."""
+    keeps, parents, places = [], [], [at for row in rows for at in row.places]
+    for row in rows:
+        keys, parent = tuple(split_keys(row.keys)), row.parent
+        for number, start in enumerate(range(0, len(keys), row.pages)):
+            source = place(row.run[start : start + row.pages], row.span) if row.span else None
+            chunk = Chunk(row.group, keys[start : start + row.pages])
+            keeps.append(Keep(chunk, row.offsets[number] if row.offsets else None, source))
+            parents.append(parent)
+            parent = chunk.keys[-1] if row.needs_prefix else None
+    return by_place(keeps, places), use and use._replace(places=sorted(places), parents=by_place(parents, places))

@@ -7,8 +7,11 @@ from collections.abc import Callable, Sequence
 from typing import cast
 
 from kvkeep.core.keys import digest
+from kvkeep.eviction.policy import from_text, to_text
 from kvkeep.host.threads import ThreadPool
 from kvkeep.tiers.base import MetadataTier, Tier
+
+_LEARNT = "learnt in RAM"
 
 
 class Metadata:
@@ -25,6 +28,20 @@ class Metadata:
 
     def remember(self, name: str, text: str) -> None:
         self._call(lambda tier: tier.remember(name, f"{digest(name, text).hex()} {text}"))
+
+    def recall_learnt(self) -> bytes:
+        """What the RAM tier's policy had learnt when it was last kept, or nothing."""
+        return from_text(self._call(lambda tier: tier.recall(_LEARNT)))
+
+    def keep_learnt(self, learnt: bytes) -> None:
+        """Keep that in the background."""
+
+        def task(tier: MetadataTier) -> None:
+            with contextlib.suppress(OSError):
+                tier.remember(_LEARNT, to_text(learnt))
+
+        if (tier := self._tier) is not None:
+            self._worker.submit(lambda: task(tier))
 
     def close(self) -> None:
         self._worker.close(time.monotonic() + self._timeout)

@@ -169,6 +169,9 @@ class Store:
             if self.is_open:
                 self._closed = True
                 self.flush()
+                with self._planning():
+                    if learnt := self._manager.ram.ranking.policy.export():
+                        self.metadata.keep_learnt(learnt)
         finally:
             self._stop_threads()
 
@@ -186,8 +189,9 @@ class Store:
             self._has_threads = True
             atexit.register(self.close)
         tiers = self._worker.resources.tier_names
-        self._manager = assembly.make_manager(self.settings, ram=ram, tiers=tiers, trace=self._trace)
         self.metadata = self._worker.resources.metadata
+        learnt = self.metadata.recall_learnt() if ram else b""
+        self._manager = assembly.make_manager(self.settings, ram=ram, tiers=tiers, trace=self._trace, learnt=learnt)
         self.room = math.inf if tiers else ram
         """Bytes that the tiers can hold, as far as that is known without asking them."""
 

@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass, field
 
 from kvkeep.core.hits import Present
-from kvkeep.core.placement import Placement
+from kvkeep.core.placement import Span
 from kvkeep.store.jobs import JobId
 
 
@@ -48,7 +48,7 @@ class Load(Ticket):
 class Save(Ticket):
     size: int = 0
     """Bytes that it may copy from the device."""
-    sources: list[Placement] = field(default_factory=list)
+    sources: list[Span] = field(default_factory=list)
     """The device pages that it may read. The others that were offered are kept already."""
     visible: bool = False
     """Whether lookups now find all that this save is going to keep."""

@@ -4,7 +4,6 @@ import copy
 import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 
 from kvkeep.core.hits import Present, first_hole, hit_limit
 from kvkeep.core.keys import Key, Keys
@@ -13,21 +12,14 @@ from kvkeep.store.metrics.stats import Latency, Stats, Tally
 from kvkeep.store.tickets import Ticket
 
 _REMEMBERED_CHUNKS = 1 << 15
-"""The fates of between this many and twice as many chunks are remembered. An older one that is gone looks new."""
-
-
-@dataclass(slots=True)
-class Fate:
-    """What a later request is told that finds the chunks of one save missing."""
-
-    reason: str
+"""The reasons for between this many and twice as many chunks are remembered. An older one that is gone looks new."""
 
 
 class Counters:
     def __init__(self) -> None:
         self.stats = Stats()
-        self._recent: dict[Key, Fate] = {}
-        self._older: dict[Key, Fate] = {}
+        self._recent: dict[Key, str] = {}
+        self._older: dict[Key, str] = {}
 
     def snapshot(self) -> Stats:
         fields = {name: copy.copy(value) for name, value in vars(self.stats).items()}
@@ -49,11 +41,11 @@ class Counters:
             self.stats.job_seconds[job] = Latency()
         self.stats.job_seconds[job].observe(time.monotonic() - ticket.started)
 
-    def remember(self, keys: Iterable[Key], fate: Fate) -> None:
-        """One key of each chunk is enough, since a sequence that has it has all the pages before it too."""
+    def remember(self, keys: Iterable[Key], reason: str) -> None:
+        """Note what to tell a later request that finds these chunks missing. The first key of each is enough."""
         if len(self._recent) >= _REMEMBERED_CHUNKS:
             self._older, self._recent = self._recent, {}
-        self._recent.update(dict.fromkeys(keys, fate))
+        self._recent.update(dict.fromkeys(keys, reason))
 
     def lookup(
         self, keys: Keys, length: int, held: int, tokens: int, present: Sequence[Present], cause: str | None
@@ -96,9 +88,9 @@ class Counters:
         if reaches and min(reaches) >= tokens + layout.hit_tokens:
             return "no_resume_point"
         later = keys.chain[tokens // layout.key_tokens :]
-        for fates in (self._recent, self._older):
-            if (fate := next(filter(None, map(fates.get, later)), None)) is not None:
-                return fate.reason
+        for reasons in (self._recent, self._older):
+            if (reason := next(filter(None, map(reasons.get, later)), None)) is not None:
+                return reason
         return "new"
 
 

@@ -1,51 +1,139 @@
-"""The order in which a request's chunks are worth keeping. Eviction takes them from the end."""
+"""The order in which a request's chunks are worth keeping, and how it is described to the eviction policies."""
 
-from collections.abc import Iterator, Sequence
-from operator import itemgetter
+import itertools
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
-from kvkeep.core.keys import Keys
+from kvkeep.core.hints import DEFAULT_PRIORITY
+from kvkeep.core.keys import Key, Keys, page_key
 from kvkeep.core.placement import Span, cells
-from kvkeep.store.jobs import Chunk
+from kvkeep.core.retention import Full
+from kvkeep.eviction.use import Use
+from kvkeep.store.jobs import Chunks
 
-Cell = tuple[Chunk, range, Span | None, int]
-"""Pages of one group within one cell of the grid, their positions, the span that has them on the device, and the
-cell's place in the order."""
+Witness = Callable[[Sequence[Key], int, int], None]
+"""Told of each request once: the names of its prompt's whole blocks, its tokens, and the tokens in a block."""
 
+_SUSPENDED_SECONDS = 30
+"""A suspended request is sure to return, which no policy can tell from its prompt."""
 _END = 1 << 62
 
+_ids = itertools.count()
 
-def ranked_cells(keys: Keys, chunk_tokens: int, spans: Sequence[Span], *, prefix: bool = True) -> list[Cell]:
-    """The cells of `spans` and, with `prefix`, the others that are needed to continue where the spans end.
 
-    Needed cells come first, by position, so that a tail goes before its prefix in every group at once. Then come
-    the windows and snapshots that only a branch could use.
-    """
-    groups = keys.layout.groups
-    length = max((span.run.stop * groups[span.group].page_tokens for span in spans), default=0)
-    spare = len(keys) // chunk_tokens + 1
-    ranked: list[Cell] = []
-    for index, group in enumerate(groups):
-        size, tokens = group.cell_pages(chunk_tokens), group.page_tokens
-        needed = group.needed(length - length % tokens)
-        own = [span for span in spans if span.group == index and span.pages]
-        stretches: list[tuple[range, Span | None]] = [(span.run, span) for span in own]
-        stretches += [(run, None) for need in needed if prefix for run in _outside(need, own, size)]
-        # Full attention has no spare cells. Any other is spare if it lies between the first needed pages and the last.
-        first = needed[0].stop if needed and not needed[0].start else 0
-        last = needed[-1].start if needed else _END
-        for stretch, span in stretches:
-            chain, base = tuple(keys.pages(index, stretch)), stretch.start
-            ranked += [
-                (
-                    Chunk(index, chain[run.start - base : run.stop - base]),
-                    run,
-                    span,
-                    run.start * tokens // chunk_tokens + (spare if first <= run.start and run.stop <= last else 0),
-                )
-                for run in cells(stretch, size)
-            ]
-    ranked.sort(key=itemgetter(3))
-    return ranked
+class Stretch(NamedTuple):
+    """Consecutive pages of one group that a request uses. Each cell of the grid that they reach makes a chunk."""
+
+    keys: Keys
+    group: int
+    run: range
+    span: Span | None
+    """Where they are on the device. None for the prefix before a load or a save, which only counts as used."""
+    cell_pages: int
+    places: Sequence[int]
+    """Each chunk's place in the order. Eviction takes the highest first."""
+
+    def places_of(self, run: range) -> Sequence[int]:
+        """The places of the cells that a part of it reaches."""
+        first = self.run.start // self.cell_pages
+        return self.places[run.start // self.cell_pages - first : (run.stop - 1) // self.cell_pages - first + 1]
+
+    def chunks(self, run: range) -> list[Chunks]:
+        """A part of it: the end of a cell, whole cells, and the start of a cell, as far as it has those."""
+        size = self.cell_pages
+        start = min(run.start + -run.start % size, run.stop)
+        stop = max(run.stop - run.stop % size, start)
+        return [
+            self.describe(part, min(len(part), size), b"".join(self.keys.pages(self.group, part)))
+            for part in (range(run.start, start), range(start, stop), range(stop, run.stop))
+            if part
+        ]
+
+    def describe(self, run: range, pages: int, keys: bytes) -> Chunks:
+        """The chunks with these keys, of `pages` pages each, in the cells that `run` reaches."""
+        is_full = isinstance(self.keys.layout.groups[self.group].retention, Full)
+        start = run.start - run.start % self.cell_pages
+        parent = page_key(self.keys, self.group, start - 1) if is_full and start else None
+        return Chunks(self.group, run.start, pages, keys, self.places_of(run), is_full, parent)
+
+
+class Uses:
+    """Tells requests apart, and puts each load or save of one into the terms of the policies."""
+
+    def __init__(self, chunk_tokens: int | None, witness: Witness | None) -> None:
+        self._chunk_tokens = chunk_tokens
+        self._witness = witness
+
+    def chunk_tokens(self, keys: Keys) -> int:
+        return keys.layout.chunk_tokens(self._chunk_tokens)
+
+    def begin(self, keys: Keys, *, is_lookup: bool = False) -> int:
+        """The id of the request that these keys belong to. A lookup after a save starts a new one."""
+        visit = keys.visit
+        if visit.id is None or (is_lookup and visit.has_saved):
+            visit.id, visit.prompt_tokens, visit.has_saved = next(_ids), len(keys), False
+            if self._witness is not None:
+                tokens = self.chunk_tokens(keys)
+                self._witness(_block_names(keys, tokens, len(keys)), len(keys), tokens)
+        return visit.id
+
+    def stretches(self, keys: Keys, spans: Sequence[Span], *, prefix: bool = True) -> list[Stretch]:
+        """The pages of `spans` and, with `prefix`, the others that are needed to continue where the spans end.
+
+        Needed cells come first, by position, so that a tail goes before its prefix in every group at once. Then come
+        the windows and snapshots that only a branch could use.
+        """
+        groups, chunk_tokens = keys.layout.groups, self.chunk_tokens(keys)
+        length = max([span.run.stop * groups[span.group].page_tokens for span in spans], default=0)
+        spare = len(keys) // chunk_tokens + 1
+        stretches = []
+        for index, group in enumerate(groups):
+            size, tokens = group.cell_pages(chunk_tokens), group.page_tokens
+            needed = group.needed(length - length % tokens)
+            own = [span for span in spans if span.group == index and span.pages]
+            runs: list[tuple[range, Span | None]] = [(span.run, span) for span in own]
+            runs += [(run, None) for need in needed if prefix for run in _outside(need, own, size) if run]
+            # Full attention has no spare cells. Any other is spare between the first needed pages and the last.
+            first = needed[0].stop if needed and not needed[0].start else 0
+            last = needed[-1].start if needed else _END
+            for run, span in runs:
+                for page in run[0], run[-1]:  # Pages outside the sequence are refused before anything changes.
+                    page_key(keys, index, page)
+                places: Sequence[int] = range(run.start // size, (run.stop - 1) // size + 1)
+                if not isinstance(group.retention, Full):
+                    places = [
+                        cell.start * tokens // chunk_tokens + spare * (first <= cell.start and cell.stop <= last)
+                        for cell in cells(run, size)
+                    ]
+                stretches.append(Stretch(keys, index, run, span, size, places))
+        return stretches
+
+    def describe(self, keys: Keys, *, prefix: bool = True) -> Use:
+        request, hints, groups = self.begin(keys), keys.hints, keys.layout.groups
+        tokens, now = self.chunk_tokens(keys), time.time()
+        keep_for, keep_tokens = hints.keep_for, hints.keep_tokens
+        if keys.visit.is_suspended and (keep_for < _SUSPENDED_SECONDS or keep_tokens):
+            keep_for, keep_tokens = _SUSPENDED_SECONDS, None
+        # Of a long sequence, windows and states keep only the end, so they count only in a model with nothing else.
+        counted = [group for group in groups if isinstance(group.retention, Full)] or groups
+        return Use(
+            request,
+            size=max(sum([group.page_bytes * tokens // group.page_tokens for group in counted]), 1),
+            chain=_block_names(keys, tokens, keys.visit.prompt_tokens) if prefix else None,
+            level=hints.priority - DEFAULT_PRIORITY,
+            now=now,
+            until=now + keep_for if keep_for else 0.0,
+            kept_blocks=math.inf if keep_tokens is None else -(-keep_tokens // tokens),
+            stores=hints.stores,
+            is_over=hints.last_turn and prefix,
+        )
+
+
+def _block_names(keys: Keys, block_tokens: int, length: int) -> list[Key]:
+    stride = block_tokens // keys.layout.key_tokens
+    return keys.chain[stride - 1 : length // keys.layout.key_tokens : stride]
 
 
 def _outside(run: range, spans: Sequence[Span], cell_pages: int) -> Iterator[range]:

@@ -4,25 +4,28 @@ import itertools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from kvkeep.core.deadlines import allowance
 from kvkeep.core.hits import absent, longest_hit
 from kvkeep.core.keys import Keys
-from kvkeep.core.placement import Span, place
+from kvkeep.core.placement import Span, cells
 from kvkeep.core.retention import Full
 from kvkeep.core.stages import stage_count
 from kvkeep.store.jobs import JobId, Loaded, LoadJob, Progressed, RamRead, TierRead
-from kvkeep.store.planning.ram_index import Entry
-from kvkeep.store.planning.state import Books, chunk_of
 from kvkeep.store.tickets import Load
+
+if TYPE_CHECKING:
+    from kvkeep.store.planning.manager import Manager
 
 
 @dataclass
-class _Loading:
+class _OpenLoad:
     ticket: Load
-    entries: list[Entry]
+    entries: list[int]
+    """Those that it has leased."""
     keys: Keys
     spans: Sequence[Span]
     tokens: int | None
@@ -31,9 +34,9 @@ class _Loading:
 
 
 class LoadPlanner:
-    def __init__(self, books: Books) -> None:
-        self._books = books
-        self.open: dict[JobId, _Loading] = {}
+    def __init__(self, manager: "Manager") -> None:
+        self._manager = manager
+        self.open: dict[JobId, _OpenLoad] = {}
 
     def load(
         self,
@@ -48,56 +51,63 @@ class LoadPlanner:
 
         An engine that will use all of it or none says how many `tokens` that is.
         """
-        books = self._books
-        cells = books.cells(keys, spans)
-        use = books.uses.describe(keys, cells)
-        from_ram, from_tiers, entries, places = [], [], [], []
-        for chunk, run, span, at in cells:
-            for part, entry, first in books.ram.cover(chunk, run):
-                if entry is not None:
-                    entries.append(entry)
-                    places.append(at)
+        manager = self._manager
+        ram, stretches, use = manager.ram, manager.uses.stretches(keys, spans), manager.uses.describe(keys)
+        from_ram, from_tiers, entries = [], [], []
+        places: list[int] = []
+        largest = 0
+        for stretch in stretches:
+            _, group, run, span, cell_pages, _ = stretch
+            for held in ram.cover(keys, group, run, cell_pages):
+                if held.entries:
+                    entries += held.entries
+                    places += stretch.places_of(held.run)
+                    largest = max(largest, held.pages * keys.layout.groups[group].page_bytes)
                     if span is not None:
-                        wanted = span if first == part.start else span.within(part)
-                        from_ram.append(RamRead(entry.extent, part, place(range(first, part.stop), wanted)))
+                        from_ram.append(
+                            RamRead(ram.offsets(held.entries), held.first, held.pages, span.within(held.run))
+                        )
                 elif span is not None:
-                    from_tiers.append(TierRead(chunk_of(keys, chunk.group, part).keys, span.within(part)))
-        books.ram.lease(entries)
-        books.touch(keys, use, entries, places)
+                    from_tiers += [
+                        TierRead(tuple(keys.pages(group, cell)), span.within(cell))
+                        for cell in cells(held.run, cell_pages)
+                    ]
+        ram.lease(entries)
+        ram.touch(keys, use, entries, places)
         size = _size(keys, spans)
-        seconds = allowance(books.timeout if seconds is None else seconds, size)
-        ticket = Load(next(books.ids), seconds, present=absent(keys.layout, len(keys)))
+        seconds = allowance(manager.timeout if seconds is None else seconds, size)
+        ticket = Load(next(manager.job_ids), seconds, present=absent(keys.layout, len(keys)))
         ticket.ram_share = 1 - _size(keys, [read.span for read in from_tiers]) / max(size, 1)
         if layered and from_ram and not from_tiers:  # A record that is yet to be read may yet be damaged.
-            ticket.stages = stage_count(keys.layout, max(entry.size for entry in entries))
-        self.open[ticket.id] = _Loading(ticket, entries, keys, tuple(spans), tokens)
-        used = tuple(cell[0] for cell in cells) if books.lower_tiers else ()
-        told = use if books.lower_tiers else None
+            ticket.stages = stage_count(keys.layout, largest)
+        self.open[ticket.id] = _OpenLoad(ticket, entries, keys, tuple(spans), tokens)
+        used = tuple(chunks for stretch in stretches if manager.lower_tiers for chunks in stretch.chunks(stretch.run))
+        told = use if manager.lower_tiers else None
         return ticket, LoadJob(ticket.id, seconds, tuple(from_ram), tuple(from_tiers), used, told, ticket.stages)
 
     def progressed(self, result: Progressed) -> None:
         state = self.open[result.job]
         state.progress[result.stage] += 1
-        while state.progress[state.ticket.arrived] == self._books.ranks:
+        while state.progress[state.ticket.arrived] == self._manager.ranks:
             state.ticket.arrived += 1
 
     def loaded(self, job: JobId, results: list[Loaded]) -> None:
-        books = self._books
+        manager = self._manager
         state = self.open.pop(job)
         ticket = state.ticket
         arrivals = [np.zeros(len(present), np.intp) for present in ticket.present]
         for group, run in itertools.chain(*(result.runs for result in results)):
             arrivals[group][run.start : run.stop] += 1
-        ticket.present = [count >= books.ranks for count in arrivals]
+        ticket.present = [count >= manager.ranks for count in arrivals]
         ticket.complete = all(result.complete for result in results)
         tiers = {tier for result in results for name, tier in result.tally if name == "loaded_bytes"}
-        ticket.tiers = tuple(tier for tier in ("ram", *books.lower_tiers) if tier in tiers)
+        ticket.tiers = tuple(tier for tier in ("ram", *manager.lower_tiers) if tier in tiers)
         wanted = state.tokens or _tokens(state.keys, state.spans)
         usable = wanted if ticket.complete else 0 if state.tokens else _usable(state, wanted)
-        books.counters.load(state.keys, wanted, usable, [result.tally for result in results])
-        books.counters.time("load", ticket)
+        manager.counters.load(state.keys, wanted, usable, [result.tally for result in results])
+        manager.counters.time("load", ticket)
         ticket.done = True
-        books.ram.release(state.entries)
+        manager.ram.release(state.entries)
 
 
 def _size(keys: Keys, spans: Sequence[Span]) -> int:
@@ -113,7 +123,7 @@ def _tokens(keys: Keys, spans: Sequence[Span]) -> int:
     return max(full.values() or [span.run.stop * groups[span.group].page_tokens for span in spans], default=0)
 
 
-def _usable(state: _Loading, wanted: int) -> int:
+def _usable(state: _OpenLoad, wanted: int) -> int:
     """How many of the wanted tokens an incomplete load spares. The device has the pages that were not asked for."""
     layout, present = state.keys.layout, [pages.copy() for pages in state.ticket.present]
     end = max(span.run.stop * layout.groups[span.group].page_tokens for span in state.spans)

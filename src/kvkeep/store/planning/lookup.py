@@ -2,19 +2,24 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from kvkeep.core.hits import Present, absent, hit_limit, holes, longest_hit
 from kvkeep.core.keys import Keys
-from kvkeep.store.jobs import Found, JobId, LookupJob
+from kvkeep.store.jobs import Chunk, Found, JobId, LookupJob
 from kvkeep.store.metrics.miss_reasons import first_fault
-from kvkeep.store.planning.state import Books, chunk_of
 from kvkeep.store.tickets import Lookup
+
+if TYPE_CHECKING:
+    from kvkeep.store.planning.manager import Manager
 
 
 @dataclass
-class _Looking:
+class _OpenLookup:
+    """What `lookup` was given, and the pages found so far."""
+
     ticket: Lookup
     keys: Keys
     length: int
@@ -27,9 +32,9 @@ class _Looking:
 
 
 class LookupPlanner:
-    def __init__(self, books: Books) -> None:
-        self._books = books
-        self.open: dict[JobId, _Looking] = {}
+    def __init__(self, manager: "Manager") -> None:
+        self._manager = manager
+        self.open: dict[JobId, _OpenLookup] = {}
 
     def lookup(
         self,
@@ -45,21 +50,24 @@ class LookupPlanner:
 
         Another instance has promised the length `awaited`. With `is_patient`, the caller asks again until it is there.
         """
-        books = self._books
-        books.uses.begin(keys, is_lookup=True)
-        ticket = Lookup(next(books.ids), books.timeout if seconds is None else seconds)
-        limit = hit_limit(keys.layout, len(keys))
-        state = _Looking(ticket, keys, len(keys), absent(keys.layout, limit), [], held, awaited, is_patient, counts)
+        manager = self._manager
+        manager.uses.begin(keys, is_lookup=True)
+        ticket = Lookup(next(manager.job_ids), manager.timeout if seconds is None else seconds)
+        limit, tokens = hit_limit(keys.layout, len(keys)), manager.uses.chunk_tokens(keys)
+        state = _OpenLookup(ticket, keys, len(keys), absent(keys.layout, limit), [], held, awaited, is_patient, counts)
         for present, flags in zip(state.present, on_device, strict=False):
             present |= flags
         for index, (group, present) in enumerate(zip(keys.layout.groups, state.present, strict=True)):
             for run in group.needed(held - held % group.page_tokens):
                 present[run.start : run.stop] = True
-            present |= np.frombuffer(books.ram.has_pages(index, keys.pages(index, range(len(present)))), np.bool_)
-        if books.lower_tiers and longest_hit(keys.layout, state.present, limit) < limit:
+            for run, entries, _, _ in manager.ram.cover(keys, index, range(len(present)), group.cell_pages(tokens)):
+                if entries:
+                    present[run.start : run.stop] = True
+        if manager.lower_tiers and longest_hit(keys.layout, state.present, limit) < limit:
             state.holes = [(group, run) for group, present in enumerate(state.present) for run in holes(present)]
             self.open[ticket.id] = state
-            return ticket, LookupJob(ticket.id, ticket.seconds, tuple(chunk_of(keys, *hole) for hole in state.holes))
+            chunks = tuple(Chunk(group, tuple(keys.pages(group, run))) for group, run in state.holes)
+            return ticket, LookupJob(ticket.id, ticket.seconds, chunks)
         self._answer(state)
         return ticket, None
 
@@ -70,12 +78,12 @@ class LookupPlanner:
         state.ticket.remote_share = results[0].remote_share
         self._answer(state, first_fault(result.tally for result in results))
 
-    def _answer(self, state: _Looking, fault: str | None = None) -> None:
+    def _answer(self, state: _OpenLookup, fault: str | None = None) -> None:
         ticket, layout = state.ticket, state.keys.layout
         ticket.tokens, ticket.done = longest_hit(layout, state.present, hit_limit(layout, state.length)), True
         is_short = ticket.tokens < state.awaited
         ticket.is_early = is_short and state.is_patient and bool(state.holes) and not fault
         if state.counts and not ticket.is_early:
             cause = fault or ("not_handed_over" if is_short else None)
-            self._books.counters.lookup(state.keys, state.length, state.held, ticket.tokens, state.present, cause)
-            self._books.counters.time("lookup", ticket)
+            self._manager.counters.lookup(state.keys, state.length, state.held, ticket.tokens, state.present, cause)
+            self._manager.counters.time("lookup", ticket)

@@ -4,23 +4,27 @@ It is single-threaded, does no I/O and never waits. `lookup`, `load` and `save` 
 the ticket is done already. The owner hands each job to every rank's worker, in order, and their results to `receive`.
 """
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from kvkeep.eviction.policy import Policy
 from kvkeep.store.jobs import Ended, Filled, Found, JobId, Loaded, Progressed, Released, Result
+from kvkeep.store.metrics.miss_reasons import Counters
 from kvkeep.store.metrics.stats import Stats
+from kvkeep.store.planning.chunk_order import Uses, Witness
 from kvkeep.store.planning.load import LoadPlanner
 from kvkeep.store.planning.lookup import LookupPlanner
 from kvkeep.store.planning.ram_index import RamEvent, RamIndex
 from kvkeep.store.planning.save import SavePlanner
-from kvkeep.store.planning.state import Books
-from kvkeep.store.planning.uses import Uses, Witness
 
 
 class Manager:
-    """`ram` is each rank's share in bytes. `tiers` names the workers' tiers below it, the nearest first."""
+    """`ram` is each rank's share in bytes. `tiers` names the workers' tiers below it, the nearest first.
+
+    A planner for each kind of job does the work, on the state that is kept here.
+    """
 
     def __init__(
         self,
@@ -33,14 +37,13 @@ class Manager:
         ranks: int = 1,
         witness: Witness | None = None,
     ) -> None:
-        self._ram, self.uses = RamIndex(ram, policy), Uses(chunk_tokens, witness)
-        books = Books(self._ram, self.uses, tuple(tiers), timeout, chunk_tokens, ranks)
-        self.counters = books.counters
-        self._lookups, self._loads, self._saves = LookupPlanner(books), LoadPlanner(books), SavePlanner(books)
+        self.ram, self.uses, self.counters = RamIndex(ram, policy), Uses(chunk_tokens, witness), Counters()
+        self.lower_tiers, self.timeout, self.ranks = tuple(tiers), timeout, ranks
+        self.job_ids = map(JobId, itertools.count())
+        self._lookups, self._loads, self._saves = LookupPlanner(self), LoadPlanner(self), SavePlanner(self)
         self.lookup, self.load = self._lookups.lookup, self._loads.load
         self.save, self.drop_save = self._saves.save, self._saves.drop_save
         self.saves, self.saves_of = self._saves.saves, self._saves.saves_of
-        self._ranks = ranks
         self._answers: defaultdict[tuple[JobId, type], list[Any]] = defaultdict(list)
 
     @property
@@ -53,12 +56,12 @@ class Manager:
 
     def clear_ram(self) -> None:
         """Forget all that RAM holds, and all that saves in flight were going to add to it."""
-        self._ram.clear()
+        self.ram.remove(self.ram.entries())
 
     def watch_ram(self) -> list[RamEvent]:
         """A list to which the RAM tier's events are added from now on. The caller empties it."""
-        self._ram.events = []
-        return self._ram.events
+        self.ram.events = []
+        return self.ram.events
 
     def receive(self, result: Result) -> bool:
         """Take one rank's result. It takes effect when every rank has sent the same kind, and this then returns True.
@@ -70,7 +73,7 @@ class Manager:
             return False
         results = self._answers[result.job, type(result)]
         results.append(result)
-        if len(results) < self._ranks:
+        if len(results) < self.ranks:
             return False
         del self._answers[result.job, type(result)]
         if isinstance(result, Found | Loaded | Ended):
@@ -91,6 +94,6 @@ class Manager:
     def stats(self) -> Stats:
         stats, saves = self.counters.snapshot(), self.saves()
         stats.jobs = len(self._lookups.open) + len(self._loads.open) + len(saves)
-        stats.leases = self._ram.leases + len(self._loads.open) + sum(not save.done for save in saves)
-        stats.ram_bytes, stats.evictions["ram"] = self._ram.used, self._ram.evictions
+        stats.leases = self.ram.leases + len(self._loads.open) + sum(not save.done for save in saves)
+        stats.ram_bytes, stats.evictions["ram"] = self.ram.used, self.ram.evictions
         return stats

@@ -1,40 +1,47 @@
-"""Which chunks the RAM tier holds, where, and who is using them."""
+"""Which chunks the RAM tier holds, where, and who is using them.
+
+A chunk is an entry: a row in a table, with no object of its own (`eviction/tables.py` says why). It is found by the key
+of its first page. Only entries that share a page, as where sequences branch inside a chunk, are found by every page.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from itertools import dropwhile
-from operator import attrgetter
+from itertools import chain, islice, pairwise
 from typing import NamedTuple, cast
 
 from kvkeep.core.extents import Extents, aligned
-from kvkeep.core.index import Piece, cover
-from kvkeep.core.keys import Key
-from kvkeep.eviction.family import unshared, with_followers
+from kvkeep.core.index import cover
+from kvkeep.core.keys import KEY_BYTES, Key, Keys, page_key, split_keys
 from kvkeep.eviction.order import OVER
 from kvkeep.eviction.policy import Policy
-from kvkeep.eviction.ranking import Ranking
+from kvkeep.eviction.ranking import Ranking, unshared, with_followers
+from kvkeep.eviction.tables import MASK, Rows, RowsByDigest, shards
 from kvkeep.eviction.use import Use
-from kvkeep.store.jobs import Chunk, Extent
+from kvkeep.store.jobs import Chunks, by_place
 
-_NOWHERE = Extent(0, 0)
-_is_leased = attrgetter("leases")
+_GONE, _PENDING, _COMPLETE = range(3)
+"""An entry's states. Only saves see a pending one, which some rank has yet to fill, so that they do not store it twice.
+One that is gone keeps its row and its memory until its last lease ends."""
+_MOST_COMPARED = 8
+"""Any number of entries may share a page, and any of them will do. The best of this many is chosen."""
 
 
-@dataclass(eq=False, slots=True)
-class Entry:
-    chunk: Chunk
-    size: int
-    parent: bytes | None
-    """The name of the block before it, if it is useless without that."""
-    extent: Extent = _NOWHERE
-    leases: int = 0
-    complete: bool = False
-    """Until every rank has filled it, only saves see it, so that they do not store it twice."""
-    listed: bool = False
-    """It joins the index when it is given room. One that has left keeps its memory until its last lease ends."""
-    overlaps: bool = False
-    """Whether another entry has ever held one of its pages. Those that never did take shorter paths."""
+class Held(NamedTuple):
+    """Pages of a sequence, and the entries that hold them, one for each cell of the grid. A hole has none."""
+
+    run: range
+    entries: list[int]
+    first: int = 0
+    """The page at which the first entry starts."""
+    pages: int = 0
+    """The length of each entry."""
+
+    def within(self, run: range) -> "Held":
+        part = range(max(run.start, self.run.start), min(run.stop, self.run.stop))
+        if not self.entries or not part:
+            return Held(part, [])
+        start, stop = (part.start - self.first) // self.pages, (part.stop - 1 - self.first) // self.pages + 1
+        return Held(part, self.entries[start:stop], self.first + start * self.pages, self.pages)
 
 
 class RamEvent(NamedTuple):
@@ -46,159 +53,275 @@ class RamEvent(NamedTuple):
 
 
 class RamIndex:
-    """Pages point to the entries that hold them: nearly always one, but more where sequences branch in a chunk."""
+    """A save takes new entries through `add`, `touch`, `reserve` and `publish`. `remove` ends that at any step."""
 
     def __init__(self, size: int, policy: Callable[[int], Policy]) -> None:
-        self._extents = Extents(size)
-        self._ranking: Ranking[Entry] = Ranking(policy(size), size)
-        self._children: defaultdict[bytes | None, dict[Entry, None]] = defaultdict(dict)
-        self._pointers: defaultdict[int, dict[Key, tuple[Entry, ...]]] = defaultdict(dict)
-        self._incomplete = 0
-        self.leases = 0
-        self.evictions = 0
+        self.ranking = Ranking(policy(size), size)
+        self.leases = self.evictions = 0
         self.events: list[RamEvent] | None = None
         """Whoever wants events puts a list here, and empties it."""
+        self._extents = Extents(size)
+        self._rows = rows = Rows(reserved=1)  # Row 0 stands for no entry.
+        self._state, self._overlaps, self._group = rows.column("b"), rows.column("b"), rows.column("i")
+        self._offset, self._size, self._leases = rows.column(), rows.column(), rows.column("i")
+        self._keys = shards()
+        """By entry: its pages' keys, joined."""
+        self._holders: defaultdict[int, RowsByDigest] = defaultdict(RowsByDigest)
+        """By group and key. Entries that end on that page come first."""
+        self._previous = rows.column("i")
+        self._next = rows.column("i")
+        self._parent, self._children = shards(), RowsByDigest()
+        """A chunk of full attention is useless without the block before it. Entries that were added together are
+        linked as previous and next; the first of them is listed under that block's key."""
+        self._pending = 0
+        self._found: dict[int, tuple[list[Key], list[Held]]] = {}
+        """By group: the pages of the latest search from a sequence's start, and its answer, until anything changes."""
 
     @property
     def used(self) -> int:
         return self._extents.used
 
-    def has_pages(self, group: int, keys: Sequence[Key]) -> bytes:
-        """A flag for each key."""
-        pointers = self._pointers[group]
-        if not self._incomplete:
-            return bytes(map(pointers.__contains__, keys))
-        return bytes(
-            entries is not None and (entries[0].complete or any(entry.complete for entry in entries))
-            for entries in map(pointers.get, keys)
-        )
+    def entries(self) -> list[int]:
+        return [entry for entry, state in enumerate(self._state) if state]
 
-    def cover(self, chunk: Chunk, run: range, *, pending: bool = False) -> list[Piece[Entry]]:
-        """The entries that hold a chunk, whose pages are `run` of their sequence."""
-        pointers, keys = self._pointers[chunk.group], chunk.keys
-        for entry in pointers.get(keys[-1], ()):
-            if entry.chunk.keys[0] == keys[0] and (entry.complete or pending):
-                return [Piece(run, entry, run.start)]
-        if pointers.keys().isdisjoint(keys):
-            return [Piece(run, None, run.start)]
+    def keys(self, entry: int) -> bytes:
+        joined: bytes = self._keys[entry & MASK][entry]
+        return joined
 
-        def find(page: int) -> tuple[Entry, int] | None:
-            key = keys[page - run.start]
-            found = [
-                (entry, entry.chunk.keys.index(key)) for entry in pointers.get(key, ()) if entry.complete or pending
-            ]
-            return max(found, key=lambda pair: pair[1], default=None)
+    def offsets(self, entries: Iterable[int]) -> list[int]:
+        offsets = self._offset
+        return [offsets[entry] for entry in entries]
 
-        return cover(run, find)
+    def is_complete(self, entry: int) -> bool:
+        return bool(self._state[entry] == _COMPLETE)
 
-    def reserve(self, entry: Entry) -> bool:
-        """Give a new entry room and a lease, unless it is worth the least of all without one. `touch` it first."""
-        ranking, chunk, size = self._ranking, entry.chunk, entry.size
-        if aligned(size) > self._extents.size or entry not in ranking.runs:
-            return False
-        while (offset := self._extents.take(size)) is None:
-            victim = ranking.lowest(_is_leased)
-            if victim is entry or victim is None:
-                return False
-            if not victim.listed:  # It lies further along the same sequence, and now gets no room either.
-                ranking.remove(victim)
-                continue
-            self.evictions += 1
-            if victim.size == size:  # The usual case in a full tier, and it spares the allocator two steps.
-                self._unlist(victim)
-                offset = victim.extent.offset
-                break
-            self.remove(victim)
-        entry.extent, entry.leases, entry.listed = Extent(offset, len(chunk.keys)), 1, True
-        self._children[entry.parent][entry] = None
-        pointers, alone = self._pointers[chunk.group], (entry,)
-        for key in chunk.keys:
-            if (holders := pointers.setdefault(key, alone)) is not alone:
-                pointers[key] = holders + alone
-                for holder in pointers[key]:
-                    holder.overlaps = True
-        self._incomplete += 1
-        self.leases += 1
-        return True
+    def cover(self, keys: Keys, group: int, run: range, cell_pages: int, *, pending: bool = False) -> list[Held]:
+        """Split a run of pages by the entries that hold them. A load or a save reuses what its lookup has found."""
+        if not run:
+            return []
+        pending = pending and self._pending > 0
+        pages, found = self._found.get(group, ((), ()))
+        if pending or run.stop > len(pages) or pages[run.stop - 1] != page_key(keys, group, run.stop - 1):
+            start = run.start - run.start % cell_pages
+            pages = keys.pages(group, range(start, run.stop))
+            found = self._search(group, pages, start, cell_pages, _PENDING if pending else _COMPLETE)
+            if not start and not pending:
+                self._found[group] = pages, found
+        if len(pages) == len(run) == run.stop:
+            return list(found)
+        return [part for held in found if (part := held.within(run)).run]
 
-    def publish(self, entry: Entry) -> None:
-        """Make a filled entry visible, in place of the shorter ones whose pages all lie in it."""
-        if not entry.listed:
-            return
-        if self.events is not None:
-            self._report(self.events, True, entry.chunk)
-        entry.complete = True
-        self._incomplete -= 1
-        if entry.overlaps:
-            pointers, keys = self._pointers[entry.chunk.group], entry.chunk.keys
-            for key in keys:
-                for other in pointers[key]:
-                    if other is not entry and other.chunk.keys[-1] == key and other.chunk.keys[0] in keys:
-                        self._ranking.inherit(entry, other)
-                        self.remove(other)
+    def add(self, chunks: Chunks, size: int, overlaps: Sequence[int]) -> list[int]:
+        """List new entries of `size` bytes each, with no room yet. `overlaps` are all that share pages with them."""
+        self._found.clear()
+        group, joined, step = chunks.group, chunks.keys, chunks.pages * KEY_BYTES
+        entries = self._rows.take(len(joined) // step)
+        states, groups, sizes, keys, firsts = self._state, self._group, self._size, self._keys, self._holders[group]
+        index = firsts.shards
+        for entry, at in zip(entries, range(0, len(joined), step), strict=True):
+            states[entry], groups[entry], sizes[entry] = _PENDING, group, size
+            keys[entry & MASK][entry] = joined[at : at + step]
+            if index[joined[at]].setdefault(joined[at : at + KEY_BYTES], entry) != entry:
+                firsts.add(joined[at : at + KEY_BYTES], entry, in_front=step == KEY_BYTES)
+        self._pending += len(entries)
+        if chunks.needs_prefix:
+            previous, following = self._previous, self._next
+            for before, after in pairwise(entries):
+                following[before], previous[after] = after, before
+        if chunks.parent is not None:
+            self._parent[entries[0] & MASK][entries[0]] = chunks.parent
+            self._children.add(chunks.parent, entries[0])
+        # A policy that drops blocks names them by their last page.
+        for entry in chain(overlaps, entries) if overlaps or self.ranking.policy.drops else ():
+            self._list_every_page(entry)
+        return entries
 
-    def remove(self, entry: Entry) -> None:
-        if not entry.listed:
-            self._ranking.remove(entry)
-            return
-        self._unlist(entry)
-        if not entry.leases:
-            self._extents.give_back(entry.extent.offset, entry.size)
-
-    def clear(self) -> None:
-        for entry in list(self._ranking.runs):
-            self.remove(entry)
-
-    def touch(self, use: Use, entries: Sequence[Entry], places: Sequence[int]) -> None:
-        """Note one request's use of these entries, the most valuable first. Then reserve or remove the new ones."""
-        ranking = self._ranking
+    def touch(self, keys: Keys, use: Use, entries: list[int], places: list[int]) -> None:
+        """Note one request's use of these entries, each at its place in the order."""
+        entries, places = by_place(entries, places), sorted(places)
+        ranking = self.ranking
         if dropped := cast("Sequence[Key]", ranking.note(use, entries, places)):
-            holders = [entry for key in dropped for group in self._pointers.values() for entry in group.get(key, ())]
-            names = set(dropped)
-            # New entries have no pointers yet.
-            rest = dropwhile(lambda entry: entry.chunk.keys[-1] not in names, entries)
-            holders[:0] = [entry for entry in rest if not entry.listed][::-1]
+            holders = [entry for key in dropped for group in self._holders.values() for entry in group.get(key)]
             ranking.sink(with_followers(holders, self._followers), ranking.clock)
+        if use.is_over:  # Its own entries go next, as far as no other sequence needs them.
+            ours = set(keys.chain)
+            own = [at for at, entry in enumerate(entries) if self.keys(entry)[-KEY_BYTES:] in ours]
+            over = unshared([entries[at] for at in own], [places[at] for at in own], self._followers)
+            ranking.sink(over, ranking.clock, OVER)
 
-    def end(self, entries: Sequence[Entry], places: Sequence[int]) -> None:
-        """Make a sequence's own entries the next to go, as far as no other sequence needs them."""
-        self._ranking.sink(unshared(entries, places, self._followers), self._ranking.clock, OVER)
+    def reserve(self, entries: Sequence[int]) -> int:
+        """Give new entries room and a lease, in this order, until one is worth the least of all that have no lease.
 
-    def lease(self, entries: Sequence[Entry]) -> None:
+        Returns how many got room. The others are removed: they are worth even less, and must not evict anything.
+        """
+        states, offsets, sizes, leases = self._state, self._offset, self._size, self._leases
+        placed = 0
+        while (
+            placed < len(entries) and states[entry := entries[placed]] and aligned(sizes[entry]) <= self._extents.size
+        ):
+            size = sizes[entry]
+            if (offset := self._extents.take(size)) is not None:
+                offsets[entry] = offset
+                leases[entry] += 1
+                placed += 1
+                continue
+            victims = self.ranking.lowest(len(entries) - placed, leases.__getitem__)
+            if not victims:
+                break
+            # The usual case in a full tier: each takes the place of a victim of its size.
+            start = placed
+            for victim, entry in zip(victims, islice(entries, placed, None), strict=False):
+                if not (states[victim] == _COMPLETE and states[entry] and sizes[victim] == sizes[entry] == size):
+                    break
+                offsets[entry], sizes[victim] = offsets[victim], 0
+                leases[entry] += 1
+                placed += 1
+            if placed == start and states[victims[0]] == _PENDING:  # A new one, which now gets no room either.
+                sizes[victims[0]] = 0
+            else:
+                self.evictions += max(placed - start, 1)
+            self.remove(victims[: max(placed - start, 1)])
+        self.leases += placed
+        for entry in entries[placed:]:
+            sizes[entry] = 0
+        self.remove(entries[placed:])
+        return placed
+
+    def publish(self, entries: Sequence[int]) -> None:
+        """Make filled entries visible, in place of the shorter ones whose pages all lie in them."""
+        self._found.clear()
+        states, overlaps, events = self._state, self._overlaps, self.events
+        for entry in entries:
+            if states[entry]:
+                if events is not None:
+                    self._report(events, True, entry)
+                states[entry] = _COMPLETE
+                self._pending -= 1
+                if overlaps[entry]:
+                    self._supersede(entry)
+
+    def remove(self, entries: Sequence[int]) -> None:
+        self._found.clear()
+        self.ranking.remove(entries)
+        states, overlaps, groups, keys, previous = self._state, self._overlaps, self._group, self._keys, self._previous
+        holders, events, removed = self._holders, self.events, []
+        for entry in entries:
+            if not (state := states[entry]):
+                continue
+            states[entry], joined = _GONE, keys[entry & MASK][entry]
+            if overlaps[entry]:
+                for key in split_keys(joined):
+                    holders[groups[entry]].remove(key, entry)
+            else:
+                del holders[groups[entry]].shards[joined[0]][joined[:KEY_BYTES]]
+            if previous[entry]:
+                previous[entry] = 0
+            elif (parent := self._parent[entry & MASK].pop(entry, None)) is not None:
+                self._children.remove(parent, entry)
+            if state == _PENDING:
+                self._pending -= 1
+            elif events is not None:
+                self._report(events, False, entry)
+            removed.append(entry)
+        self._free(removed)
+
+    def lease(self, entries: Sequence[int]) -> None:
         self.leases += len(entries)
+        leases = self._leases
         for entry in entries:
-            entry.leases += 1
+            leases[entry] += 1
 
-    def release(self, entries: Iterable[Entry]) -> None:
-        self._ranking.revisit()
+    def release(self, entries: Sequence[int]) -> None:
+        self.ranking.revisit()
+        self.leases -= len(entries)
+        leases, states = self._leases, self._state
         for entry in entries:
-            entry.leases -= 1
-            self.leases -= 1
-            if not entry.listed and not entry.leases:
-                self._extents.give_back(entry.extent.offset, entry.size)
+            leases[entry] -= 1
+            if not states[entry]:
+                self._free([entry])
 
-    def _followers(self, entry: Entry) -> Iterable[Entry]:
-        return self._children.get(entry.chunk.keys[-1], ())
+    def _search(self, group: int, keys: list[Key], start: int, size: int, least: int) -> list[Held]:
+        """`keys` are a sequence's pages from `start` on, where a cell begins. Entries count from the state `least`."""
+        index, states, stored = self._holders[group].shards, self._state, self._keys
+        found: list[Held] = []
+        at = 0
+        while at < len(keys):
+            whole = []  # The usual case: cell after cell is one entry. Its first and last keys stand for all.
+            for first, last in zip(keys[at::size], keys[at + size - 1 :: size], strict=False):
+                entry = index[first[0]].get(first)
+                if type(entry) is not int or states[entry] < least or not stored[entry & MASK][entry].endswith(last):
+                    break
+                whole.append(entry)
+            stop = at + len(whole) * size
+            if whole:
+                found.append(Held(range(start + at, start + stop), whole, start + at, size))
+            else:
+                stop = at
+                for key in islice(keys, at, None):
+                    if key in index[key[0]]:
+                        break
+                    stop += 1
+                if stop == len(keys) or (stop := stop - stop % size) > at:
+                    found.append(Held(range(start + at, start + stop), []))
+                else:
+                    found += self._search_cell(group, keys[at : at + size], start + at, least)
+                    stop = at + size
+            at = stop
+        return found
 
-    def _unlist(self, entry: Entry) -> None:
-        entry.listed = False
-        pointers = self._pointers[entry.chunk.group]
-        for key in entry.chunk.keys:
-            holders = pointers.pop(key)
-            if entry.overlaps and len(holders) > 1:
-                pointers[key] = tuple(other for other in holders if other is not entry)
-        self._ranking.remove(entry)
-        siblings = self._children[entry.parent]
-        del siblings[entry]
-        if not siblings:
-            del self._children[entry.parent]
-        if not entry.complete:
-            self._incomplete -= 1
-        elif self.events is not None:
-            self._report(self.events, False, entry.chunk)
+    def _search_cell(self, group: int, keys: list[Key], start: int, least: int) -> list[Held]:
+        """One cell, whose entries may start late, end early, or branch off."""
+        best: dict[int, tuple[int, int]] = {}
+        for at, key in enumerate(keys):
+            visible = (entry for entry in self._holders[group].get(key) if self._state[entry] >= least)
+            for entry in islice(visible, _MOST_COMPARED):
+                slot = (joined := self.keys(entry)).index(key) // KEY_BYTES
+                for ahead in range(1 if self._overlaps[entry] else len(keys) - at):
+                    if not joined.startswith(keys[at + ahead], (slot + ahead) * KEY_BYTES):
+                        break
+                    if slot + ahead > best.get(start + at + ahead, (0, -1))[1]:
+                        best[start + at + ahead] = entry, slot + ahead
+        return [
+            Held(run, [entry], first, len(self.keys(entry)) // KEY_BYTES) if entry else Held(run, [])
+            for run, entry, first in cover(range(start, start + len(keys)), best.get)
+        ]
 
-    def _report(self, events: list[RamEvent], stored: bool, chunk: Chunk) -> None:
-        """Report the pages of a chunk that no complete entry holds just now."""
-        held = self.has_pages(chunk.group, chunk.keys)
-        if keys := [key for key, elsewhere in zip(chunk.keys, held, strict=True) if not elsewhere]:
-            events.append(RamEvent(stored, chunk.group, keys))
+    def _list_every_page(self, entry: int) -> None:
+        if not self._overlaps[entry]:
+            self._overlaps[entry], keys = True, split_keys(self.keys(entry))
+            for key in keys[1:]:
+                self._holders[self._group[entry]].add(key, entry, in_front=key is keys[-1])
+
+    def _supersede(self, entry: int) -> None:
+        joined, shorter = self.keys(entry), []
+        for key in split_keys(joined):
+            for other in self._holders[self._group[entry]].get(key):
+                if not self.keys(other).endswith(key):
+                    break
+                if other != entry and self.keys(other) in joined:
+                    self.ranking.inherit(entry, other)
+                    shorter.append(other)
+        self.remove(shorter)
+
+    def _free(self, gone: Sequence[int]) -> None:
+        """Give back the rows and the memory of those that have no lease."""
+        leases, sizes, overlaps, following, free = self._leases, self._size, self._overlaps, self._next, self._rows.free
+        for entry in gone:
+            if not leases[entry]:
+                if sizes[entry]:
+                    self._extents.give_back(self._offset[entry], sizes[entry])
+                overlaps[entry] = following[entry] = 0
+                free.append(entry)
+
+    def _followers(self, entry: int) -> Iterable[int]:
+        following = self._next[entry]
+        listed = self._children.get(self.keys(entry)[-KEY_BYTES:])
+        return chain([following], listed) if self._previous[following] == entry else listed
+
+    def _report(self, events: list[RamEvent], stored: bool, entry: int) -> None:
+        """Report the pages of an entry that no complete one holds just now."""
+        keys, holders = split_keys(self.keys(entry)), self._holders[self._group[entry]]
+        if self._overlaps[entry]:
+            keys = [key for key in keys if not any(map(self.is_complete, holders.get(key)))]
+        if keys:
+            events.append(RamEvent(stored, self._group[entry], keys))

@@ -1,40 +1,47 @@
 """Plan saves, make room for them in RAM, and publish what every rank has filled."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 from kvkeep.core.deadlines import allowance
-from kvkeep.core.index import Piece
-from kvkeep.core.keys import Key, Keys
-from kvkeep.core.placement import Placement, Span, place
-from kvkeep.eviction.use import Use
-from kvkeep.store.jobs import Chunk, Ended, Filled, JobId, Keep, SaveJob
-from kvkeep.store.metrics.miss_reasons import Fate
-from kvkeep.store.planning.ram_index import Entry
-from kvkeep.store.planning.state import Books
+from kvkeep.core.keys import Key, Keys, split_keys
+from kvkeep.core.placement import Span
+from kvkeep.store.jobs import Chunks, Ended, Filled, JobId, SaveJob, by_place
+from kvkeep.store.planning.chunk_order import Stretch
+from kvkeep.store.planning.ram_index import Held
 from kvkeep.store.tickets import Save
+
+if TYPE_CHECKING:
+    from kvkeep.store.planning.manager import Manager
 
 MAX_SAVES = 1024
 """Saves in flight. More are dropped, so that a stalled tier cannot hold up the model."""
 SAVE_PATIENCE = 5
 """No request waits for a save, so it gets this many times `timeout`."""
-_PENDING = Keep(Chunk(0, ()))
 
 
 @dataclass
-class _Saving:
+class _OpenSave:
     ticket: Save
-    entries: list[Entry] = field(default_factory=list)
-    fresh: list[Entry] = field(default_factory=list)
-    new_keys: list[Key] = field(default_factory=list)
+    leased: list[int] = field(default_factory=list)
+    new: list[int] = field(default_factory=list)
+    """The entries that it is filling."""
+    first_keys: list[Key] = field(default_factory=list)
+    """The first key of each chunk that it copies, by which a later miss is explained."""
+    copied: list[Chunks] = field(default_factory=list)
     skips_ram: bool = False
-    fate: Fate = field(default_factory=lambda: Fate("still_saving"))
+
+    @cached_property
+    def new_keys(self) -> list[Key]:
+        return [key for chunks in self.copied for key in split_keys(chunks.keys)]
 
 
 class SavePlanner:
-    def __init__(self, books: Books) -> None:
-        self._books = books
-        self.open: dict[JobId, _Saving] = {}
+    def __init__(self, manager: "Manager") -> None:
+        self._manager = manager
+        self.open: dict[JobId, _OpenSave] = {}
         self.are_shared = True
         """False if the save that ended last did not reach the pool."""
         self._queued = 0
@@ -45,108 +52,125 @@ class SavePlanner:
         The pages before them count as used too, so that they outlast their tail. That takes time in proportion to
         the sequence, so an engine that saves in many small steps can leave it to the last, with `prefix=False`.
         """
-        books = self._books
-        cells = books.cells(keys, spans, prefix)
+        manager = self._manager
+        ram, stretches = manager.ram, manager.uses.stretches(keys, spans, prefix=prefix)
         if len(self.open) >= MAX_SAVES:
             return self.drop_save(keys), None
-        state, use = _Saving(Save(next(books.ids))), books.uses.describe(keys, cells, prefix=prefix)
+        state, use = _OpenSave(Save(next(manager.job_ids))), manager.uses.describe(keys, prefix=prefix)
         keys.visit.has_saved = True
-        # Lease what is here before making room, so that a sequence's tail never evicts its own prefix.
-        covers = [books.ram.cover(chunk, run, pending=True) for chunk, run, _, _ in cells]
-        found = [entry for pieces in covers for _, entry, _ in pieces if entry]
-        books.ram.lease(found)
-        keeps: list[Keep] = []
-        ranked, places, new = [], [], []
-        for (chunk, run, span, at), parent, pieces in zip(cells, use.parents, covers, strict=True):
-            held = [entry for _, entry, _ in pieces if entry] if found else []
-            if held:
-                ranked += held
-                places += [at] * len(held)
-            if len(held) == len(pieces) and use.stores:
-                # An entry that another save is still filling may never become complete: it is no source.
-                keeps += [Keep(entry.chunk, entry.extent if entry.complete else None) for entry in held]
-            elif span is None or not use.stores:
-                keeps.append(Keep(chunk))
-            else:
-                ranked.append(Entry(chunk, len(run) * keys.layout.groups[chunk.group].page_bytes, parent))
-                places.append(at)
-                new.append((len(keeps), ranked[-1], place(run, span)))
-                keeps.append(_PENDING)
-        state.entries += found
-        books.touch(keys, use, ranked, places)
-        for at, entry, source in new:
-            keeps[at] = self._keep_new(state, entry, source)
+        entries: list[int] = []
+        places: list[int] = []
+        kept, new, waiting = [], [], 0
+        for stretch in stretches:
+            # Lease what is here before making room, so that a sequence's tail never evicts its own prefix.
+            found = ram.cover(keys, stretch.group, stretch.run, stretch.cell_pages, pending=True)
+            for held in found:
+                if held.entries:
+                    ram.lease(held.entries)
+                    state.leased += held.entries
+                    entries += held.entries
+                    places += stretch.places_of(held.run)
+                    waiting += len(held.entries) * held.pages * keys.layout.groups[stretch.group].page_bytes
+            for chunks, added in self._plan(stretch, found, state) if use.stores else ():
+                if added:
+                    new.append((chunks, added))
+                    entries += added
+                    places += chunks.places
+                else:
+                    kept.append(chunks)
+            if not use.stores:
+                kept += stretch.chunks(stretch.run)
+        ram.touch(keys, use, entries, places)
         if use.stores:
-            books.counters.remember([entry.chunk.keys[0] for _, entry, _ in new], state.fate)
+            manager.counters.remember(state.first_keys, "still_saving")
         else:
-            books.counters.remember([chunk.keys[0] for chunk, _, _, _ in cells], Fate("not_saved"))
-        if state.skips_ram and not books.lower_tiers:
-            books.counters.stats.dropped_saves["no_room"] += 1
+            manager.counters.remember([key for row in kept for key in split_keys(row.keys)[:: row.pages]], "not_saved")
+        kept += self._make_room(state, new)
         self.open[state.ticket.id] = state
         self._queued += state.ticket.size
-        waiting = self._queued + sum(entry.size for entry in found)
-        state.ticket.seconds = allowance(SAVE_PATIENCE * books.timeout, waiting)
-        told = _for_each_keep(use, covers, len(keeps)) if books.lower_tiers else None
-        return state.ticket, SaveJob(state.ticket.id, state.ticket.seconds, tuple(keeps), keys.model, told)
+        state.ticket.seconds = allowance(SAVE_PATIENCE * manager.timeout, self._queued + waiting)
+        told, learnt = (use, ram.ranking.export_if_due(use.now)) if manager.lower_tiers else (None, None)
+        return state.ticket, SaveJob(state.ticket.id, state.ticket.seconds, tuple(kept), keys.model, told, learnt)
 
     def drop_save(self, keys: Keys) -> Save:
         """Give up a save under backpressure."""
-        books = self._books
-        books.counters.stats.dropped_saves["backpressure"] += 1
-        books.counters.remember(keys.chain[-1:], Fate("save_dropped"))
-        return Save(next(books.ids), done=True, visible=True, ended=True)
+        manager = self._manager
+        manager.counters.stats.dropped_saves["backpressure"] += 1
+        manager.counters.remember(keys.chain[-1:], "save_dropped")
+        return Save(next(manager.job_ids), done=True, visible=True, ended=True)
 
     def saves(self) -> list[Save]:
         return [state.ticket for state in self.open.values()]
 
     def saves_of(self, keys: Keys, held: int = 0) -> list[Save]:
         """The saves that are about to make pages of a sequence visible, past its first `held` tokens."""
-        hidden = [state for state in self.open.values() if not state.ticket.visible and state.new_keys]
+        hidden = [state for state in self.open.values() if not state.ticket.visible and state.copied]
         ours = set(keys.chain[held // keys.layout.key_tokens :]) if hidden else set()
         return [state.ticket for state in hidden if not ours.isdisjoint(state.new_keys)]
 
     def filled(self, job: JobId, results: list[Filled]) -> None:
-        books = self._books
+        manager = self._manager
         state = self.open[job]
-        complete = all(result.complete for result in results)
-        for entry in state.fresh:
-            if complete:
-                books.ram.publish(entry)
-            else:
-                books.ram.remove(entry)
-        state.ticket.visible = not (state.skips_ram and books.lower_tiers)
+        if all(result.complete for result in results):
+            manager.ram.publish(state.new)
+        else:
+            manager.ram.remove(state.new)
+        state.ticket.visible = not (state.skips_ram and manager.lower_tiers)
 
     def released(self, job: JobId) -> None:
         self.open[job].ticket.done = True
 
     def ended(self, job: JobId, results: list[Ended]) -> None:
-        books = self._books
+        manager = self._manager
         state = self.open.pop(job)
         state.ticket.visible = state.ticket.ended = True
         self._queued -= state.ticket.size
-        books.ram.release(state.entries)
+        manager.ram.release(state.leased)
         self.are_shared = all(result.is_shared for result in results)
         is_dropped = any(name == "dropped_saves" for result in results for name, _ in result.tally)
-        state.fate.reason = "save_dropped" if is_dropped or (state.skips_ram and not books.lower_tiers) else "evicted"
-        books.counters.time("save", state.ticket)
+        is_dropped |= state.skips_ram and not manager.lower_tiers
+        manager.counters.remember(state.first_keys, "save_dropped" if is_dropped else "evicted")
+        manager.counters.time("save", state.ticket)
 
-    def _keep_new(self, state: _Saving, entry: Entry, source: Placement) -> Keep:
-        state.ticket.size += entry.size
-        state.ticket.sources.append(source)
-        state.new_keys += entry.chunk.keys
-        # Once one chunk has found no room, those behind it are worth less, and must not evict anything.
-        if state.skips_ram or not self._books.ram.reserve(entry):
-            self._books.ram.remove(entry)
-            state.skips_ram = True
-            return Keep(entry.chunk, None, source)
-        state.entries.append(entry)
-        state.fresh.append(entry)
-        return Keep(entry.chunk, entry.extent, source)
+    def _plan(self, stretch: Stretch, found: list[Held], state: _OpenSave) -> Iterator[tuple[Chunks, list[int]]]:
+        """A stretch's chunks, with a new entry for each that must be copied: a cell with any hole is copied whole."""
+        ram, (keys, group, run, span, size, _) = self._manager.ram, stretch
+        holes = {held.run.start // size: held.run for held in found if not held.entries}
+        overlaps: dict[int, list[int]] = {cell: [] for cell in holes}
+        for part, entries, _, pages in found:
+            if part.start // size in holes:
+                overlaps[part.start // size] += entries
+            elif self._manager.lower_tiers:
+                # An entry that another save is still filling may never become complete: it is no source.
+                sources = zip(ram.offsets(entries), map(ram.is_complete, entries), strict=True)
+                offsets = [offset if is_complete else None for offset, is_complete in sources]
+                yield stretch.describe(part, pages, b"".join(map(ram.keys, entries)))._replace(offsets=offsets), []
+        for cell, hole in holes.items():
+            whole = range(max(cell * size, run.start), min(hole.stop + -hole.stop % size, run.stop))
+            for chunks in stretch.chunks(whole):
+                if span is None:
+                    yield chunks, []
+                    continue
+                part, chunk_size = chunks.run, chunks.pages * keys.layout.groups[group].page_bytes
+                state.ticket.size += len(chunks.places) * chunk_size
+                state.ticket.sources.append(source := span.within(part))
+                state.first_keys += keys.pages(group, part)[:: chunks.pages]
+                yield chunks._replace(span=source), ram.add(chunks, chunk_size, overlaps[cell])
 
-
-def _for_each_keep(use: Use, covers: list[list[Piece[Entry]]], keeps: int) -> Use:
-    """A cell that RAM holds in several entries makes a keep of each."""
-    if keeps == len(covers):
-        return use
-    cells = [at for at, pieces in enumerate(covers) for _ in (pieces if all(p.record for p in pieces) else [at])]
-    return use._replace(places=[use.places[at] for at in cells], parents=[use.parents[at] for at in cells])
+    def _make_room(self, state: _OpenSave, new: list[tuple[Chunks, list[int]]]) -> list[Chunks]:
+        """Place the new chunks in RAM, the most valuable first. Those that find no room go to the lower tiers alone."""
+        manager = self._manager
+        places = [place for chunks, _ in new for place in chunks.places]
+        wanted = by_place([entry for _, entries in new for entry in entries], places)
+        state.new = wanted[: manager.ram.reserve(wanted)]
+        state.leased += state.new
+        refused = set(wanted[len(state.new) :])
+        state.skips_ram = bool(refused)
+        if refused and not manager.lower_tiers:
+            manager.counters.stats.dropped_saves["no_room"] += 1
+        for chunks, entries in new:
+            offsets: Sequence[int | None] = manager.ram.offsets(entries)
+            if refused:
+                offsets = [None if entry in refused else at for entry, at in zip(entries, offsets, strict=True)]
+            state.copied.append(chunks._replace(offsets=offsets))
+        return state.copied

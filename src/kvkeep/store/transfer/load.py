@@ -4,17 +4,17 @@ RAM extent --------------------> device
 tier --> staging, verified ----> device
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import product
 from typing import cast
 
-from kvkeep.core.placement import place
+from kvkeep.core.placement import place, place_in_each
 from kvkeep.core.stages import stage_segments
 from kvkeep.devices.base import Fence, LayeredDevice, Move
-from kvkeep.store.jobs import Loaded, LoadJob, Progressed, RamRead, Result, TierRead
+from kvkeep.store.jobs import Loaded, LoadJob, Progressed, RamRead, Result, TierRead, unpack
 from kvkeep.store.transfer.resources import Resources, WatchedTier
-from kvkeep.store.transfer.task import CopyTask, batches
+from kvkeep.store.transfer.task import CopyTask, even_batch
 from kvkeep.tiers.base import Pages, Ref
 from kvkeep.tiers.record import MissingRecordError
 
@@ -32,11 +32,12 @@ class LoadTask(CopyTask):
 
     def start(self) -> None:
         self._search([read for read in self._job.from_tiers if not self._start_if_located(read)], 0)
-        if (stages := self._job.stages) == 1:
-            for batch in batches(self._job.from_ram, self._chunk_size, self._batch_bytes):
+        stages = self._job.stages
+        shares = list(self._batches(self._job.from_ram, stages))
+        if stages == 1:
+            for batch in shares:
                 self._spawn(self._rank.loaders, self._pages, partial(self._from_ram, batch))
         else:
-            shares = list(batches(self._job.from_ram, lambda read: self._chunk_size(read) // stages, self._batch_bytes))
             self._unfinished = [len(shares)] * stages
             for stage, batch in product(range(stages), shares):
                 self._spawn(self._rank.loaders, self._pages, partial(self._stage_from_ram, stage, batch))
@@ -55,7 +56,7 @@ class LoadTask(CopyTask):
     def _from_ram(self, reads: Sequence[RamRead]) -> None:
         with self._device() as device:
             device.to_device(self._moves(reads))
-            self._arrived("ram", [(read.placement.group, read.run) for read in reads])
+            self._arrived("ram", [(read.span.group, read.span.run) for read in reads])
 
     def _stage_from_ram(self, stage: int, reads: Sequence[RamRead]) -> None:
         """No page is whole before the last stage, so either all of them arrive or none."""
@@ -66,16 +67,35 @@ class LoadTask(CopyTask):
                 self._unfinished[stage] -= 1
                 is_stage_over, is_over = not self._unfinished[stage], not any(self._unfinished)
             if is_over:
-                self._arrived("ram", [(read.placement.group, read.run) for read in self._job.from_ram])
+                self._arrived("ram", [(read.span.group, read.span.run) for read in self._job.from_ram])
             if is_stage_over:
                 self._report(Progressed(self._job.id, stage))
 
-    def _moves(self, reads: Sequence[RamRead]) -> list[Move]:
-        view = self._rank.ram.view
-        return [Move(view(read.extent.offset, self._chunk_size(read), self._pinner), read.placement) for read in reads]
+    def _batches(self, reads: Sequence[RamRead], stages: int) -> Iterator[list[RamRead]]:
+        """Cut the reads between chunks, as `batches` would cut a list of those, with no step for each."""
+        sizes = [max(self._size(read.span.group, read.pages) // stages, 1) for read in reads]
+        total = sum(size * len(read.offsets) for read, size in zip(reads, sizes, strict=True))
+        room = enough = self._batch_bytes or even_batch(total)
+        batch: list[RamRead] = []
+        for (offsets, first, pages, span), size in zip(reads, sizes, strict=True):
+            while offsets:
+                count = min(-(-room // size), len(offsets))
+                batch.append(RamRead(offsets[:count], first, pages, span.within(range(first, first + count * pages))))
+                offsets, first, room = offsets[count:], first + count * pages, room - count * size
+                if room <= 0:
+                    yield batch
+                    batch, room = [], enough
+        if batch:
+            yield batch
 
-    def _chunk_size(self, read: RamRead) -> int:
-        return self._size(read.placement.group, read.extent.pages)
+    def _moves(self, reads: Sequence[RamRead]) -> list[Move]:
+        moves: list[Move] = []
+        for offsets, first, pages, span in reads:
+            size = self._size(span.group, pages)
+            ram = self._rank.ram.view(0, max(offsets) + size, self._pinner)
+            chunks = [ram[offset : offset + size] for offset in offsets]
+            moves += map(Move._make, zip(chunks, place_in_each(first, pages, span), strict=True))
+        return moves
 
     def _start_if_located(self, read: TierRead) -> bool:
         """Start reading the record in which a lookup has found all of these pages, if there is one."""
@@ -146,15 +166,16 @@ class LoadTask(CopyTask):
 
     def _on_pages_free(self) -> None:
         job = self._job
-        wanted = sum([len(read.run) for read in job.from_ram]) + sum([len(read.keys) for read in job.from_tiers])
+        wanted = sum([len(read.span.pages) for read in job.from_ram + job.from_tiers])
         complete = sum(len(run) for _, run in self._runs) == wanted
         self._report(Loaded(job.id, _joined(self._runs), complete, self._counted()))
 
     def _refresh(self, watched: WatchedTier) -> None:
         with self._surviving(), watched.writes.watch():
-            headers = [self._header(chunk) for chunk in self._job.used]
+            used, use = unpack(self._job.used, self._job.use)
+            headers = [self._header(keep.chunk) for keep in used]
             ours = [header for header in headers if self._rank.looks_after(watched, header)]
-            watched.tier.refresh(ours, self._job.use)
+            watched.tier.refresh(ours, use)
         watched.turns.leave()
 
 

@@ -6,14 +6,15 @@ device --> staging ----> tier         where it has none
 
 import itertools
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from kvkeep.core.extents import aligned
 from kvkeep.core.placement import Placement
 from kvkeep.devices.base import Fence, Move
+from kvkeep.eviction.use import Use
 from kvkeep.host.memory import PIECE, Bytes
-from kvkeep.store.jobs import Ended, Filled, Keep, Released, Result, SaveJob
+from kvkeep.store.jobs import Ended, Filled, Keep, Released, Result, SaveJob, unpack
 from kvkeep.store.transfer.copy_guard import CopyGuard
 from kvkeep.store.transfer.resources import Resources, WatchedTier
 from kvkeep.store.transfer.task import CopyTask, batches
@@ -50,11 +51,16 @@ class SaveTask(CopyTask):
         self._failed: dict[WatchedTier, int] = {}
         """The position of the first chunk that a tier has not kept."""
 
+    @cached_property
+    def _unpacked(self) -> tuple[list[Keep], Use | None]:
+        """This takes a step for each chunk, so it is left to the first thread that needs it."""
+        return unpack(self._job.chunks, self._job.use)
+
     def snapshot(self) -> None:
         """On the submitting thread, before `start`. If the device can set all the pages aside, their lease ends now."""
         if self._bound is not None:
             with self._surviving():
-                if self._bound.snapshot([keep.placement for keep in self._job.keeps if keep.placement]):
+                if self._bound.snapshot([keep.placement for keep in self._unpacked[0] if keep.placement]):
                     self._release()
 
     def start(self) -> None:
@@ -68,7 +74,7 @@ class SaveTask(CopyTask):
 
     def _save(self) -> None:
         self._fill()
-        if not any(keep.placement and not keep.extent for keep in self._job.keeps):
+        if not any(keep.placement and keep.offset is None for keep in self._unpacked[0]):
             self._pages.shut()
         for watched in self._rank.tiers:
             if self._is_usable(watched):
@@ -77,9 +83,9 @@ class SaveTask(CopyTask):
 
     def _fill(self) -> None:
         fills = [
-            _Fill(extent.offset, self._size(chunk.group, extent.pages), placement)
-            for chunk, extent, placement in self._job.keeps
-            if extent and placement
+            _Fill(offset, self._size(chunk.group, len(chunk.keys)), placement)
+            for chunk, offset, placement in self._unpacked[0]
+            if offset is not None and placement
         ]
         shares = batches(fills, lambda fill: fill.size, self._batch_bytes)
         self._rank.fillers.share(partial(self._copy, batch) for batch in shares)
@@ -123,21 +129,21 @@ class SaveTask(CopyTask):
 
     def _lacking(self, watched: WatchedTier) -> list[_Write]:
         """Tell a tier of the job's chunks, and list those that it lacks and this rank has the bytes of."""
-        ours = [(keep, self._header(keep.chunk, self._job.model)) for keep in self._job.keeps]
+        ours = [(keep, self._header(keep.chunk, self._job.model)) for keep in self._unpacked[0]]
         ours = [(keep, header) for keep, header in ours if self._rank.looks_after(watched, header)]
         with watched.writes.watch():
-            scores = watched.tier.refresh([header for _, header in ours], self._job.use)
+            scores = watched.tier.refresh([header for _, header in ours], self._unpacked[1])
         return [
             _Write(at, keep, header, score)
             for at, ((keep, header), score) in enumerate(zip(ours, scores, strict=True))
-            if score is not None and (keep.extent or keep.placement)
+            if score is not None and (keep.offset is not None or keep.placement)
         ]
 
     def _write(self, watched: WatchedTier, write: _Write) -> None:
-        (_, extent, placement), size = write.keep, write.header.size
-        if extent is not None:
+        (_, offset, placement), size = write.keep, write.header.size
+        if offset is not None:
             with self._extents.access():
-                self._write_payload(watched, write, self._in_ram(extent.offset, size))
+                self._write_payload(watched, write, self._in_ram(offset, size))
         elif placement is not None:
             with watched.write_staging.borrow(size, self._pinner, self.deadline) as payload:
                 with self._device() as device:

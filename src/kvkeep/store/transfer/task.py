@@ -155,9 +155,14 @@ class CopyTask(Task):
         raise NotImplementedError
 
 
+def even_batch(total: int) -> int:
+    """The bytes in a batch of a copy of `total`: few enough that threads share them evenly."""
+    return min(max(total // 8, _LEAST_BATCH_BYTES), _BATCH_BYTES)
+
+
 def batches(items: Sequence[T], size: Callable[[T], int], enough: int | None = None) -> Iterator[list[T]]:
-    """Cut a copy into batches of `enough` bytes: by default, small enough that threads share them evenly."""
-    enough = enough or min(max(sum(map(size, items)) // 8, _LEAST_BATCH_BYTES), _BATCH_BYTES)
+    """Cut a copy into batches of `enough` bytes."""
+    enough = enough or even_batch(sum(map(size, items)))
     batch: list[T] = []
     total = 0
     for item in items:

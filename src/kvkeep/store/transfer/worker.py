@@ -41,6 +41,8 @@ class Worker:
     def copy(self, job: LoadJob | SaveJob, fence: Fence) -> None:
         """Start a load or a save. The compute thread records `fence` after the pages' last reader and writer."""
         task = self._copy_task(job, fence)
+        if isinstance(job, SaveJob) and job.learnt:
+            self.resources.metadata.keep_learnt(job.learnt)
         if isinstance(task, SaveTask):
             self._note_uses()
             task.snapshot()

@@ -32,7 +32,7 @@ from kvkeep.tiers.disk.folder import Folder, opened, remove
 from kvkeep.tiers.disk.index import INDEX_BYTES_A_PAGE, Index, Standing
 from kvkeep.tiers.disk.recovery import reap, reconcile
 from kvkeep.tiers.disk.recycling import take_over
-from kvkeep.tiers.disk.victims import Victims
+from kvkeep.tiers.disk.victims import LEARNT, Victims
 from kvkeep.tiers.record import Header, MissingRecordError, NewerFormatError, RecordError, decode, encode, head_length
 
 log = logging.getLogger("kvkeep")
@@ -93,7 +93,9 @@ class DiskTier:
     def refresh(self, chunks: Sequence[Header], use: Use | None = None) -> list[Standing | None]:
         self.recover()
         with self._database.writing() as index:
-            return self._victims.note(index, chunks, [self._holders(index, chunk) for chunk in chunks], use)
+            standings = self._victims.note(index, chunks, [self._holders(index, chunk) for chunk in chunks], use)
+        self._keep_learnt(use.now if use else 0.0)
+        return standings
 
     def write(self, header: Header, payload: Bytes, score: Standing) -> Written:
         head = allocate(head_length(header))
@@ -143,7 +145,13 @@ class DiskTier:
         self._trim()
 
     def close(self) -> None:
+        self._keep_learnt(None)
         self._database.close()
+
+    def _keep_learnt(self, now: float | None) -> None:
+        if text := self._victims.learnt(now):
+            with contextlib.suppress(OSError):
+                self.remember(LEARNT, text)
 
     def _unlist(self, index: Index, newcomer: bytes, excess: int) -> list[Ref]:
         """Drop the rows of records that make up `excess`, as far as they are worth less. Their files are left."""

@@ -9,13 +9,15 @@ import secrets
 from collections.abc import Callable, Sequence
 from typing import cast
 
+import numpy as np
+
 from kvkeep.core.extents import ALIGN, aligned
 from kvkeep.core.hints import MAX_PRIORITY
 from kvkeep.core.keys import Key
-from kvkeep.eviction.family import unshared, with_followers
-from kvkeep.eviction.order import OVER, Rank
-from kvkeep.eviction.policy import UNKNOWN, Policy
-from kvkeep.eviction.ranking import Ranking
+from kvkeep.eviction.order import OVER
+from kvkeep.eviction.policy import UNKNOWN, Policy, from_text, to_text
+from kvkeep.eviction.ranking import Ranking, unshared, with_followers
+from kvkeep.eviction.tables import Names
 from kvkeep.eviction.use import Use
 from kvkeep.tiers.base import Ref
 from kvkeep.tiers.disk.index import INDEX_BYTES_A_PAGE, Index, Standing
@@ -24,19 +26,27 @@ from kvkeep.tiers.record import Header
 _OVER_SCORE = -1 << 62
 _OVERTAKEN = 32
 """More chunks than a writer can get ahead of the others."""
+_FEW_RECORDS = 4096
+LEARNT = "learnt on disk"
 
 
 class Victims:
-    """Call it only inside a transaction that writes."""
+    """Call it only inside a transaction that writes, except for `learnt`."""
 
     def __init__(self, policy: Callable[[int], Policy], cap: int) -> None:
-        self._ranking: Ranking[bytes] = Ranking(policy(cap), cap)
+        self._ranking = Ranking(policy(cap), cap)
+        self._names: Names[bytes] = Names(reserved=1)
+        """The ranking knows records by their rows here."""
+        self._has_recalled = False
         self._owner = secrets.randbits(63)
         self._unnamed = 0
-        self._limit = 4096
+        self._swept = 0
         self._wanted: list[Header] = []
         self._unstarted: dict[bytes, int] = {}
         """The latest request's records that no writer has begun, with their positions in `_wanted`."""
+
+    def __len__(self) -> int:
+        return self._ranking.count
 
     def note(
         self, index: Index, chunks: Sequence[Header], holders: Sequence[list[bytes | None]], use: Use | None
@@ -51,20 +61,23 @@ class Victims:
         ranking.revisit()
         ranking.clock = max(ranking.clock, index.clock())
         index.expire(use.now)
-        self._forget_strays(index)
+        self._forget_strays(index, 2 * len(chunks) + 2)
+        if not self._has_recalled:
+            self._has_recalled = True
+            ranking.policy.restore(from_text(index.note(LEARNT)))
         names, places = [], []
         for chunk, held, place in zip(chunks, holders, use.places, strict=True):
             listed = [name for name in held if name] + [chunk.name] * (None in held and use.stores)
             names += listed
             places += [place] * len(listed)
-        dropped = cast("Sequence[Key]", ranking.note(use, names, places))
+        dropped = cast("Sequence[Key]", ranking.note(use, rows := self._names.add(names), places))
         index.set_clock(ranking.clock)
-        standings = {name: self._standing(name, place) for name, place in zip(names[::-1], places[::-1], strict=True)}
+        standings = {names[at]: self._standing(rows[at], places[at]) for at in reversed(range(len(names)))}
         index.raise_standings(standings)
         if dropped:
             found = [index.find(part, dropped) for part in {chunk.part for chunk in chunks}]
             records = [refs[key][0].name for key in dropped for refs in found if key in refs]
-            ranking.sink(with_followers(records, index.followers), ranking.clock)
+            ranking.sink(self._rows(with_followers(records, index.followers)), ranking.clock)
         if use.is_over:
             own = [
                 (name, place)
@@ -90,45 +103,53 @@ class Victims:
     def choose(self, index: Index, newcomer: bytes) -> Ref | None:
         """The next record to evict for a new one, or None if the new one is worth the least."""
         ranking, claims = self._ranking, index.claims()
-        while newcomer in ranking.runs:
-            own = ranking.lowest(claims.__contains__)
-            assert own is not None
+        while self._rows([newcomer]):
+            (row,) = ranking.lowest(1, lambda row: self._names.name(row) in claims)
             for ref, standing in index.lowest(1):
-                is_foreign = standing.owner != self._owner or ref.name not in ranking.runs
-                if is_foreign and self._foreign_rank(standing) <= ranking.rank(own):
-                    ranking.remove(ref.name)
+                is_foreign = standing.owner != self._owner or not self._rows([ref.name])
+                if is_foreign and self._foreign_rank(standing) <= ranking.run(row)[:5]:
+                    self.forget(ref.name)
                     return ref
-            ranking.remove(own)
+            self.forget(own := cast("bytes", self._names.name(row)))
             # One that another process has used or built on since is left to its score.
             if (size := index.size_if_owned(own, self._owner)) is not None and not index.followers(own):
                 return Ref(own, size)
         return None
 
     def forget(self, name: bytes) -> None:
-        self._ranking.remove(name)
+        self._ranking.remove(rows := self._rows([name]))
+        self._names.drop(rows)
 
-    def _standing(self, name: bytes, place: int) -> Standing:
-        run = self._ranking.runs[name]
+    def learnt(self, now: float | None) -> str | None:
+        """What to keep as the metadata `LEARNT`, if that is due at this time or, with None, at the end."""
+        learnt = self._ranking.policy.export() if now is None else self._ranking.export_if_due(now)
+        return to_text(learnt) if learnt else None
+
+    def _rows(self, names: Sequence[bytes]) -> list[int]:
+        return [row for row in self._names.find(names) if row]
+
+    def _standing(self, row: int, place: int) -> Standing:
+        run = self._ranking.run(row)
         level = max(run.level, -MAX_PRIORITY)
         shift = (level + MAX_PRIORITY // 2 * ((level > 0) - (level < 0))) * self._ranking.horizon // MAX_PRIORITY
         return Standing(run.until, run.clock + shift - place, self._owner)
 
-    def _foreign_rank(self, standing: Standing) -> Rank:
+    def _foreign_rank(self, standing: Standing) -> tuple[float, ...]:
         age = self._ranking.clock - standing.score
         level = OVER if standing.score < _OVER_SCORE // 2 else int(age < 0)
-        return standing.until, level, self._ranking.policy.worths([UNKNOWN], [max(age, 0)])[0], standing.score, 0
+        (worth,) = self._ranking.policy.worths(np.array([UNKNOWN]), np.array([max(age, 0)]))
+        return standing.until, level, worth, standing.score, 0
 
     def _end(self, index: Index, names: list[bytes]) -> None:
-        self._ranking.sink(names, self._ranking.clock, OVER)
+        self._ranking.sink(self._rows(names), self._ranking.clock, OVER)
         index.set_scores(enumerate(names, _OVER_SCORE + self._ranking.clock))
 
-    def _forget_strays(self, index: Index) -> None:
-        """The ranking also holds records that were never written, and those that other processes have evicted."""
-        if len(self._ranking.runs) > self._limit:
-            names = index.names()
-            for name in self._ranking.runs.keys() - names:
-                self._ranking.remove(name)
-            self._limit = 2 * len(names) + 4096
+    def _forget_strays(self, index: Index, count: int) -> None:
+        """Check the next few records: some were never written, and other processes have evicted others."""
+        for _ in range(count if self._ranking.count > _FEW_RECORDS else 0):
+            self._swept = (self._swept + 1) % self._names.rows.size
+            if (name := self._names.name(self._swept)) is not None and not index.has(name):
+                self.forget(name)
 
     def _unnamed_use(self, chunks: Sequence[Header]) -> Use:
         self._unnamed -= 1
