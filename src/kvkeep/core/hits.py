@@ -46,6 +46,8 @@ def longest_hit(layout: Layout, present: Sequence[Present], limit: int) -> int:
             limit = min(limit, first_hole(pages) * group.page_tokens)
         else:
             others.append((group, pages))
+    if not others:
+        return limit - limit % layout.hit_tokens
     lengths = np.arange(layout.hit_tokens, limit + 1, layout.hit_tokens)
     for group, pages in others:
         holes_before = np.concatenate(([0], np.cumsum(~pages)))

@@ -63,6 +63,7 @@ class Order:
         self._members = shards()
         """By run: its records as it was made, packed. Those that have left are skipped when they are met."""
         self._made = 0
+        self._has_hints = False
         self._heap: list[tuple[float, ...]] = []
         self._bound: tuple[float, ...] = ()
         """Every run up to this rank is in the heap."""
@@ -133,21 +134,21 @@ class Order:
         """Bring every rank up to date, and clear out empty runs. Returns when the next time to keep a run ends."""
         self.revisit()
         self._heap, self._bound = [], ()
-        until, level, worth, clocks, _, lapse, kinds, _ = map(view, self._fields)
-        unread, is_live = view(self._unread), view(self._size) > 0
+        worth, unread, is_live = view(self._worth), view(self._unread), view(self._size) > 0
         emptied = ((unread > 0) > is_live).nonzero()[0]
         unread[emptied] = 0
         self._rows.free.frombytes(emptied.tobytes())
         if policy.learns:
+            kinds, clocks = view(self._kind), view(self._clock)
             for start in range(0, len(worth), _SLICE):
                 part = slice(start, start + _SLICE)
                 fresh = policy.worths(kinds[part], clock - clocks[part])
                 np.copyto(worth[part], fresh, where=worth[part] != _SUNK)
         self._cap_at_parents(worth, (is_live & (view(self._parent) >= 0)).nonzero()[0])
-        if level.any():
-            level[(level > 0) & (lapse <= clock)] = 0
-        if not until.any():
+        if not self._has_hints:
             return math.inf
+        until, level = view(self._until), view(self._level)
+        level[(level > 0) & (view(self._lapse) <= clock)] = 0
         until[until <= now] = 0
         return float(until.min(where=is_live & (until > 0), initial=math.inf))
 
@@ -210,6 +211,7 @@ class Order:
         for column, value in zip(self._fields, run, strict=True):
             column[row] = value
         self._serial[row] = self._made = self._made + 1
+        self._has_hints |= run.until > 0 or run.level > 0
         self._queue(row, run)
         return row
 

@@ -51,8 +51,8 @@ class _Cache:
             found[hits:] = names.add(chain[hits:])
             if dropped := ranking.note(Use(next(self._ids), _BLOCK_BYTES, chain), found, range(len(chain))):
                 ranking.sink(filter(None, names.find(dropped)), ranking.clock)
-            while ranking.count > self._blocks:
-                ranking.remove(victims := ranking.lowest(ranking.count - self._blocks))
+            while victims := ranking.lowest(max(ranking.count - self._blocks, 0)):
+                ranking.remove(victims)
                 names.drop(victims)
 
 

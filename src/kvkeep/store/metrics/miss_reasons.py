@@ -2,10 +2,10 @@
 
 import copy
 import time
-from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from kvkeep.core.hits import Present, first_hole, hit_limit
+from kvkeep.core.extents import aligned
+from kvkeep.core.hits import Present, first_hole
 from kvkeep.core.keys import Key, Keys
 from kvkeep.core.retention import Full
 from kvkeep.store.metrics.stats import Latency, Stats, Tally
@@ -47,26 +47,21 @@ class Counters:
             self._older, self._recent = self._recent, {}
         self._recent.update(dict.fromkeys(keys, reason))
 
-    def lookup(
-        self, keys: Keys, length: int, held: int, tokens: int, present: Sequence[Present], cause: str | None
-    ) -> None:
-        """`cause` is why the tiers may have more than they said."""
+    def lookup(self, keys: Keys, length: int, held: int, tokens: int) -> None:
         self.stats.lookups += 1
         self.stats.hits += tokens > held
         self.stats.lookup_tokens += length
-        keys.visit.miss, limit = None, hit_limit(keys.layout, length)
-        if tokens < limit:
-            self.miss(keys, cause or self._explain(keys, tokens, present), limit - tokens)
+        keys.visit.miss = None
 
     def load(self, keys: Keys, wanted: int, tokens: int, tallies: Sequence[Tally]) -> None:
         if tokens < wanted:
             self.miss(keys, first_fault(tallies) or "missing", wanted - tokens)
         if not tokens:
             return
-        sizes: Counter[str] = Counter()
+        sizes: dict[str, int] = {}
         for tally in tallies:
-            sizes.update({tier: size for (name, tier), size in tally.items() if name == "loaded_bytes"})
-        bytes_left = sizes.total()
+            sizes |= {tier: sizes.get(tier, 0) + size for (name, tier), size in tally.items() if name == "loaded_bytes"}
+        bytes_left = sum(sizes.values())
         for tier, size in sizes.items():
             share = tokens * size // bytes_left
             self.stats.hit_tokens[tier] += share
@@ -78,16 +73,18 @@ class Counters:
         if keys is not None:
             keys.visit.miss = reason
 
-    def _explain(self, keys: Keys, tokens: int, present: Sequence[Present]) -> str:
-        layout = keys.layout
-        reaches = [
-            first_hole(pages) * group.page_tokens
-            for group, pages in zip(layout.groups, present, strict=True)
-            if isinstance(group.retention, Full)
-        ]
-        if reaches and min(reaches) >= tokens + layout.hit_tokens:
+    def explain(self, keys: Keys, tokens: int, present: Sequence[Present], chunk_tokens: int) -> str:
+        """Why a lookup that met no fault found only `tokens`."""
+        layout, step = keys.layout, keys.layout.key_tokens
+        full = [pair for pair in zip(layout.groups, present, strict=True) if isinstance(pair[0].retention, Full)]
+        if not full:
+            later = keys.chain[tokens // step :]
+        elif min([first_hole(pages) * group.page_tokens for group, pages in full]) >= tokens + layout.hit_tokens:
             return "no_resume_point"
-        later = keys.chain[tokens // layout.key_tokens :]
+        else:  # Further on, it is enough to try the keys at which whole chunks start.
+            near = aligned(tokens + layout.hit_tokens, chunk_tokens)
+            later = keys.chain[tokens // step : near // step]
+            later += keys.chain[(near + full[0][0].page_tokens) // step - 1 :: chunk_tokens // step]
         for reasons in (self._recent, self._older):
             if (reason := next(filter(None, map(reasons.get, later)), None)) is not None:
                 return reason

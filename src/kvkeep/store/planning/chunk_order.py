@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from kvkeep.core.hints import DEFAULT_PRIORITY
 from kvkeep.core.keys import Key, Keys, page_key
+from kvkeep.core.layout import Layout
 from kvkeep.core.placement import Span, cells
 from kvkeep.core.retention import Full
 from kvkeep.eviction.use import Use
@@ -65,9 +66,18 @@ class Uses:
     def __init__(self, chunk_tokens: int | None, witness: Witness | None) -> None:
         self._chunk_tokens = chunk_tokens
         self._witness = witness
+        self._layout: Layout | None = None
+        self._block_tokens = self._block_bytes = 0
+        """Of the layout that was seen last."""
 
     def chunk_tokens(self, keys: Keys) -> int:
-        return keys.layout.chunk_tokens(self._chunk_tokens)
+        if (layout := keys.layout) is not self._layout:
+            tokens = layout.chunk_tokens(self._chunk_tokens)
+            # Of a long sequence, windows and states keep only the end, so they count only where there is nothing else.
+            counted = [group for group in layout.groups if isinstance(group.retention, Full)] or layout.groups
+            self._block_bytes = max(sum(group.page_bytes * tokens // group.page_tokens for group in counted), 1)
+            self._layout, self._block_tokens = layout, tokens
+        return self._block_tokens
 
     def begin(self, keys: Keys, *, is_lookup: bool = False) -> int:
         """The id of the request that these keys belong to. A lookup after a save starts a new one."""
@@ -86,41 +96,42 @@ class Uses:
         the windows and snapshots that only a branch could use.
         """
         groups, chunk_tokens = keys.layout.groups, self.chunk_tokens(keys)
-        length = max([span.run.stop * groups[span.group].page_tokens for span in spans], default=0)
-        spare = len(keys) // chunk_tokens + 1
+        length = 0
+        for span in spans:
+            if (end := span.run.stop * groups[span.group].page_tokens) > length:
+                length = end
+        if length > len(keys) or any(span.first < 0 for span in spans):
+            raise ValueError(f"some of the pages lie outside the sequence's {len(keys)} tokens")
         stretches = []
         for index, group in enumerate(groups):
             size, tokens = group.cell_pages(chunk_tokens), group.page_tokens
             needed = group.needed(length - length % tokens)
             own = [span for span in spans if span.group == index and span.pages]
             runs: list[tuple[range, Span | None]] = [(span.run, span) for span in own]
-            runs += [(run, None) for need in needed if prefix for run in _outside(need, own, size) if run]
-            # Full attention has no spare cells. Any other is spare between the first needed pages and the last.
-            first = needed[0].stop if needed and not needed[0].start else 0
-            last = needed[-1].start if needed else _END
-            for run, span in runs:
-                for page in run[0], run[-1]:  # Pages outside the sequence are refused before anything changes.
-                    page_key(keys, index, page)
+            if prefix and [run for run, _ in runs] != needed:
+                runs += [(run, None) for need in needed for run in _outside(need, own, size) if run]
+            for run, source in runs:
                 places: Sequence[int] = range(run.start // size, (run.stop - 1) // size + 1)
                 if not isinstance(group.retention, Full):
+                    # A cell is spare if it lies between the first needed pages and the last.
+                    first = needed[0].stop if needed and not needed[0].start else 0
+                    last, spare = needed[-1].start if needed else _END, len(keys) // chunk_tokens + 1
                     places = [
                         cell.start * tokens // chunk_tokens + spare * (first <= cell.start and cell.stop <= last)
                         for cell in cells(run, size)
                     ]
-                stretches.append(Stretch(keys, index, run, span, size, places))
+                stretches.append(Stretch(keys, index, run, source, size, places))
         return stretches
 
     def describe(self, keys: Keys, *, prefix: bool = True) -> Use:
-        request, hints, groups = self.begin(keys), keys.hints, keys.layout.groups
+        request, hints = self.begin(keys), keys.hints
         tokens, now = self.chunk_tokens(keys), time.time()
         keep_for, keep_tokens = hints.keep_for, hints.keep_tokens
         if keys.visit.is_suspended and (keep_for < _SUSPENDED_SECONDS or keep_tokens):
             keep_for, keep_tokens = _SUSPENDED_SECONDS, None
-        # Of a long sequence, windows and states keep only the end, so they count only in a model with nothing else.
-        counted = [group for group in groups if isinstance(group.retention, Full)] or groups
         return Use(
             request,
-            size=max(sum([group.page_bytes * tokens // group.page_tokens for group in counted]), 1),
+            size=self._block_bytes,
             chain=_block_names(keys, tokens, keys.visit.prompt_tokens) if prefix else None,
             level=hints.priority - DEFAULT_PRIORITY,
             now=now,

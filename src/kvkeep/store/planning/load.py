@@ -1,15 +1,12 @@
 """Plan loads, and agree on the pages that every rank has received."""
 
-import itertools
-from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from operator import and_
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from kvkeep.core.deadlines import allowance
-from kvkeep.core.hits import absent, longest_hit
+from kvkeep.core.hits import Present, absent, longest_hit
 from kvkeep.core.keys import Keys
 from kvkeep.core.placement import Span, cells
 from kvkeep.core.retention import Full
@@ -29,7 +26,7 @@ class _OpenLoad:
     keys: Keys
     spans: Sequence[Span]
     tokens: int | None
-    progress: Counter[int] = field(default_factory=Counter)
+    progress: list[int]
     """By stage, the ranks that have it."""
 
 
@@ -77,10 +74,10 @@ class LoadPlanner:
         size = _size(keys, spans)
         seconds = allowance(manager.timeout if seconds is None else seconds, size)
         ticket = Load(next(manager.job_ids), seconds, present=absent(keys.layout, len(keys)))
-        ticket.ram_share = 1 - _size(keys, [read.span for read in from_tiers]) / max(size, 1)
+        ticket.ram_share = 1 - _size(keys, [read.span for read in from_tiers]) / size if from_tiers else 1.0
         if layered and from_ram and not from_tiers:  # A record that is yet to be read may yet be damaged.
             ticket.stages = stage_count(keys.layout, largest)
-        self.open[ticket.id] = _OpenLoad(ticket, entries, keys, tuple(spans), tokens)
+        self.open[ticket.id] = _OpenLoad(ticket, entries, keys, tuple(spans), tokens, [0] * (ticket.stages + 1))
         used = tuple(chunks for stretch in stretches if manager.lower_tiers for chunks in stretch.chunks(stretch.run))
         told = use if manager.lower_tiers else None
         return ticket, LoadJob(ticket.id, seconds, tuple(from_ram), tuple(from_tiers), used, told, ticket.stages)
@@ -95,11 +92,8 @@ class LoadPlanner:
         manager = self._manager
         state = self.open.pop(job)
         ticket = state.ticket
-        arrivals = [np.zeros(len(present), np.intp) for present in ticket.present]
-        for group, run in itertools.chain(*(result.runs for result in results)):
-            arrivals[group][run.start : run.stop] += 1
-        ticket.present = [count >= manager.ranks for count in arrivals]
         ticket.complete = all(result.complete for result in results)
+        ticket.present = _arrived(ticket.present, results[:1] if ticket.complete else results)
         tiers = {tier for result in results for name, tier in result.tally if name == "loaded_bytes"}
         ticket.tiers = tuple(tier for tier in ("ram", *manager.lower_tiers) if tier in tiers)
         wanted = state.tokens or _tokens(state.keys, state.spans)
@@ -110,17 +104,25 @@ class LoadPlanner:
         manager.ram.release(state.entries)
 
 
+def _arrived(nothing: list[Present], results: list[Loaded]) -> list[Present]:
+    """The pages that are in all of these results."""
+    present = [flags.copy() for flags in nothing]
+    for group, run in results[0].runs:
+        present[group][run.start : run.stop] = True
+    return list(map(and_, present, _arrived(nothing, results[1:]))) if results[1:] else present
+
+
 def _size(keys: Keys, spans: Sequence[Span]) -> int:
-    return sum(len(span.pages) * keys.layout.groups[span.group].page_bytes for span in spans)
+    return sum([len(span.pages) * keys.layout.groups[span.group].page_bytes for span in spans])
 
 
 def _tokens(keys: Keys, spans: Sequence[Span]) -> int:
     """The tokens that loading these spans spares. A window or a state stands for all that came before it."""
-    groups, full = keys.layout.groups, Counter[int]()
+    groups, full = keys.layout.groups, [0] * len(keys.layout.groups)
     for span in spans:
         if isinstance(groups[span.group].retention, Full):
             full[span.group] += len(span.pages) * groups[span.group].page_tokens
-    return max(full.values() or [span.run.stop * groups[span.group].page_tokens for span in spans], default=0)
+    return max(full) or max([span.run.stop * groups[span.group].page_tokens for span in spans], default=0)
 
 
 def _usable(state: _OpenLoad, wanted: int) -> int:

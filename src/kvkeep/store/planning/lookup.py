@@ -23,6 +23,7 @@ class _OpenLookup:
     ticket: Lookup
     keys: Keys
     length: int
+    limit: int
     present: list[Present]
     holes: list[tuple[int, range]]
     held: int
@@ -53,12 +54,15 @@ class LookupPlanner:
         manager = self._manager
         manager.uses.begin(keys, is_lookup=True)
         ticket = Lookup(next(manager.job_ids), manager.timeout if seconds is None else seconds)
-        limit, tokens = hit_limit(keys.layout, len(keys)), manager.uses.chunk_tokens(keys)
-        state = _OpenLookup(ticket, keys, len(keys), absent(keys.layout, limit), [], held, awaited, is_patient, counts)
+        length, tokens = len(keys), manager.uses.chunk_tokens(keys)
+        limit = hit_limit(keys.layout, length)
+        state = _OpenLookup(
+            ticket, keys, length, limit, absent(keys.layout, limit), [], held, awaited, is_patient, counts
+        )
         for present, flags in zip(state.present, on_device, strict=False):
             present |= flags
         for index, (group, present) in enumerate(zip(keys.layout.groups, state.present, strict=True)):
-            for run in group.needed(held - held % group.page_tokens):
+            for run in group.needed(held - held % group.page_tokens) if held else ():
                 present[run.start : run.stop] = True
             for run, entries, _, _ in manager.ram.cover(keys, index, range(len(present)), group.cell_pages(tokens)):
                 if entries:
@@ -79,11 +83,17 @@ class LookupPlanner:
         self._answer(state, first_fault(result.tally for result in results))
 
     def _answer(self, state: _OpenLookup, fault: str | None = None) -> None:
-        ticket, layout = state.ticket, state.keys.layout
-        ticket.tokens, ticket.done = longest_hit(layout, state.present, hit_limit(layout, state.length)), True
+        ticket, layout, limit = state.ticket, state.keys.layout, state.limit
+        ticket.tokens, ticket.done = longest_hit(layout, state.present, limit), True
         is_short = ticket.tokens < state.awaited
         ticket.is_early = is_short and state.is_patient and bool(state.holes) and not fault
         if state.counts and not ticket.is_early:
             cause = fault or ("not_handed_over" if is_short else None)
-            self._manager.counters.lookup(state.keys, state.length, state.held, ticket.tokens, state.present, cause)
-            self._manager.counters.time("lookup", ticket)
+            counters, keys = self._manager.counters, state.keys
+            counters.lookup(keys, state.length, state.held, ticket.tokens)
+            if ticket.tokens < limit:
+                cause = cause or counters.explain(
+                    keys, ticket.tokens, state.present, self._manager.uses.chunk_tokens(keys)
+                )
+                counters.miss(keys, cause, limit - ticket.tokens)
+            counters.time("lookup", ticket)

@@ -74,6 +74,8 @@ class RamIndex:
         """A chunk of full attention is useless without the block before it. Entries that were added together are
         linked as previous and next; the first of them is listed under that block's key."""
         self._pending = 0
+        self._has_late_starts = False
+        """Whether any entry has ever started inside its cell. Until then, a search tries one key for each cell."""
         self._found: dict[int, tuple[list[Key], list[Held]]] = {}
         """By group: the pages of the latest search from a sequence's start, and its answer, until anything changes."""
 
@@ -111,18 +113,22 @@ class RamIndex:
             return list(found)
         return [part for held in found if (part := held.within(run)).run]
 
-    def add(self, chunks: Chunks, size: int, overlaps: Sequence[int]) -> list[int]:
-        """List new entries of `size` bytes each, with no room yet. `overlaps` are all that share pages with them."""
+    def add(self, chunks: Chunks, firsts: list[Key], size: int, is_late: bool, overlaps: Sequence[int]) -> list[int]:
+        """List new entries of `size` bytes each, with no room yet. `firsts` are their first keys.
+
+        `is_late` says that they start inside their cell, and `overlaps` are all entries that share pages with them.
+        """
         self._found.clear()
         group, joined, step = chunks.group, chunks.keys, chunks.pages * KEY_BYTES
-        entries = self._rows.take(len(joined) // step)
-        states, groups, sizes, keys, firsts = self._state, self._group, self._size, self._keys, self._holders[group]
-        index = firsts.shards
-        for entry, at in zip(entries, range(0, len(joined), step), strict=True):
+        entries = self._rows.take(len(firsts))
+        states, groups, sizes, keys, holders = self._state, self._group, self._size, self._keys, self._holders[group]
+        index = holders.shards
+        for entry, first, at in zip(entries, firsts, range(0, len(joined), step), strict=True):
             states[entry], groups[entry], sizes[entry] = _PENDING, group, size
             keys[entry & MASK][entry] = joined[at : at + step]
-            if index[joined[at]].setdefault(joined[at : at + KEY_BYTES], entry) != entry:
-                firsts.add(joined[at : at + KEY_BYTES], entry, in_front=step == KEY_BYTES)
+            if index[first[0]].setdefault(first, entry) is not entry:
+                holders.add(first, entry, in_front=step == KEY_BYTES)
+        self._has_late_starts |= is_late
         self._pending += len(entries)
         if chunks.needs_prefix:
             previous, following = self._previous, self._next
@@ -256,12 +262,13 @@ class RamIndex:
             if whole:
                 found.append(Held(range(start + at, start + stop), whole, start + at, size))
             else:
-                stop = at
-                for key in islice(keys, at, None):
+                stop, step = at, 1 if self._has_late_starts else size
+                for key in keys[at::step]:
                     if key in index[key[0]]:
                         break
-                    stop += 1
-                if stop == len(keys) or (stop := stop - stop % size) > at:
+                    stop += step
+                stop = len(keys) if stop >= len(keys) else stop - stop % size
+                if stop > at:
                     found.append(Held(range(start + at, start + stop), []))
                 else:
                     found += self._search_cell(group, keys[at : at + size], start + at, least)

@@ -154,14 +154,22 @@ class SavePlanner:
                 part, chunk_size = chunks.run, chunks.pages * keys.layout.groups[group].page_bytes
                 state.ticket.size += len(chunks.places) * chunk_size
                 state.ticket.sources.append(source := span.within(part))
-                state.first_keys += keys.pages(group, part)[:: chunks.pages]
-                yield chunks._replace(span=source), ram.add(chunks, chunk_size, overlaps[cell])
+                firsts = keys.pages(group, part)[:: chunks.pages]
+                state.first_keys += firsts
+                yield (
+                    chunks._replace(span=source),
+                    ram.add(chunks, firsts, chunk_size, part.start % size > 0, overlaps[cell]),
+                )
 
     def _make_room(self, state: _OpenSave, new: list[tuple[Chunks, list[int]]]) -> list[Chunks]:
         """Place the new chunks in RAM, the most valuable first. Those that find no room go to the lower tiers alone."""
         manager = self._manager
-        places = [place for chunks, _ in new for place in chunks.places]
-        wanted = by_place([entry for _, entries in new for entry in entries], places)
+        wanted: list[int] = []
+        places: list[int] = []
+        for chunks, entries in new:
+            wanted += entries
+            places += chunks.places
+        wanted = by_place(wanted, places)
         state.new = wanted[: manager.ram.reserve(wanted)]
         state.leased += state.new
         refused = set(wanted[len(state.new) :])
