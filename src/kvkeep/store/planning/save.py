@@ -96,7 +96,8 @@ class SavePlanner:
         """Give up a save under backpressure."""
         manager = self._manager
         manager.counters.stats.dropped_saves["backpressure"] += 1
-        manager.counters.remember(keys.chain[-1:], "save_dropped")
+        last_cell = keys.chain[-manager.uses.chunk_tokens(keys) // keys.layout.key_tokens :]
+        manager.counters.remember(last_cell, "save_dropped")
         return Save(next(manager.job_ids), done=True, visible=True, ended=True)
 
     def saves(self) -> list[Save]:
