@@ -58,7 +58,7 @@ __all__ = [
     "attach",
 ]
 
-_HOMES = {
+_MODULES = {
     "Engine": "engine.engine",
     "Full": "core.retention",
     "Group": "core.layout",
@@ -82,10 +82,10 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'kvkeep' has no attribute {name!r}")
     with explaining_extras():
-        return getattr(import_module(f"kvkeep.{_HOMES[name]}"), name)
+        return getattr(import_module(f"kvkeep.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -14,7 +14,7 @@ from transformers import DynamicCache
 
 import kvkeep
 from kvkeep.devices.cpu import CpuCopier
-from kvkeep.integrations.transformers.inputs import read_batch
+from kvkeep.integrations.transformers.model_inputs import read_batch
 from kvkeep.tiers.disk import tier
 from tests.support.faults import Stall, flip, records, run_python
 from tests.support.models import assert_as_cold, cache_of, generate, joined, log_probabilities, text, tiny

@@ -19,7 +19,7 @@ from transformers import DynamicCache
 from kvkeep.engine.paged_kv import Slots, Workspace
 from kvkeep.errors import UnsupportedError
 from kvkeep.integrations.transformers.cache_spec import PAGE_TOKENS, CacheSpec, first_attended
-from kvkeep.integrations.transformers.inputs import make_batch
+from kvkeep.integrations.transformers.model_inputs import make_batch
 from kvkeep.paged.cache import PagedCache
 from kvkeep.paged.scheduler import Work
 

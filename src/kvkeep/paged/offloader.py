@@ -2,9 +2,9 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from kvkeep.core.deadlines import allowance
 from kvkeep.core.keys import Key
@@ -22,6 +22,8 @@ _POLL_SECONDS = 0.001
 _BURST = 256
 """Saves to start before waiting for them, well below the number at which the store drops them."""
 
+T = TypeVar("T")
+K = TypeVar("K")
 Run = tuple[int, int, list[Page]]
 """A group, a position in a prompt, and the pages from there on."""
 
@@ -65,14 +67,15 @@ class Offloader:
         if not self.has_tiers:
             return
         offered: list[Run] = []
-        for group, cells in self._cells(runs).items():
-            size = self._groups[group].cell_pages(self.chunk_tokens)
-            end = len(prompt.keys) // self._groups[group].page_tokens
-            for cell in sorted(cells):
-                run = range(cell * size, min(cell * size + size, end))
-                for first, pages in _present_runs(run.start, self._index.find(prompt, group, run)):
-                    if again or not all(page.saved for page in pages):
-                        offered.append((group, first, pages))
+        sizes = [group.cell_pages(self.chunk_tokens) for group in self._groups]
+        cells = {(at, n) for at, run in runs if run for n in range(run.start // sizes[at], run[-1] // sizes[at] + 1)}
+        for group, cell in sorted(cells):
+            start, end = cell * sizes[group], len(prompt.keys) // self._groups[group].page_tokens
+            found = self._index.find(prompt, group, range(start, min(start + sizes[group], end)))
+            for is_present, run in stretches(0, found, bool):
+                pages = list(filter(None, found[run.start : run.stop]))
+                if is_present and (again or not all(page.saved for page in pages)):
+                    offered.append((group, start + run.start, pages))
         if self.are_arriving(page for _, _, pages in offered for page in pages):
             self.wait_for_layered()
             self.save(prompt, runs, again=again)
@@ -158,9 +161,9 @@ class Offloader:
                     self._invisible_saves.append((ticket, _keys(copy.prompt, copy.runs)))
             elif not copy.is_layered:
                 for group, first, pages in copy.runs:
-                    arrived = zip(pages, ticket.present[group][first : first + len(pages)], strict=True)
-                    for at, run in _present_runs(first, [page if ok else None for page, ok in arrived]):
-                        self._index.publish(copy.prompt, group, at, run)
+                    for has_arrived, run in stretches(0, ticket.present[group][first : first + len(pages)], bool):
+                        if has_arrived:
+                            self._index.publish(copy.prompt, group, first + run.start, pages[run.start : run.stop])
             elif not ticket.complete:
                 self.lost.update(copy.pages())
                 self._index.unpublish(copy.pages())
@@ -191,23 +194,13 @@ class Offloader:
         self.in_flight.append(copy)
         return copy
 
-    def _cells(self, runs: Iterable[tuple[int, range]]) -> dict[int, set[int]]:
-        """By group, the cells of the chunk grid that these runs touch."""
-        cells: defaultdict[int, set[int]] = defaultdict(set)
-        for group, run in runs:
-            size = self._groups[group].cell_pages(self.chunk_tokens)
-            if run:
-                cells[group].update(range(run.start // size, run[-1] // size + 1))
-        return cells
 
-
-def _present_runs(first: int, pages: Sequence[Page | None]) -> Iterator[tuple[int, list[Page]]]:
-    """The stretches with no None in them, each with its position."""
-    for _, members in groupby(pages, bool):
-        stretch = list(members)
-        if stretch[0] is not None:
-            yield first, list(filter(None, stretch))
-        first += len(stretch)
+def stretches(first: int, items: Iterable[T], key: Callable[[T], K]) -> Iterator[tuple[K, range]]:
+    """Split items, which are numbered from `first`, wherever their key changes."""
+    for value, members in groupby(items, key):
+        run = range(first, first + len(list(members)))
+        yield value, run
+        first = run.stop
 
 
 def _keys(prompt: Prompt, runs: list[Run]) -> set[Key]:

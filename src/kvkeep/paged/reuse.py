@@ -3,14 +3,14 @@
 import time
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import chain, groupby, starmap
+from itertools import chain, starmap
 from typing import Literal
 
 import numpy as np
 
 from kvkeep.core.hits import hit_limit, longest_hit
 from kvkeep.paged.allocator import Allocator
-from kvkeep.paged.offloader import Run, Transfer
+from kvkeep.paged.offloader import Run, Transfer, stretches
 from kvkeep.paged.page_index import Page
 from kvkeep.paged.prompt import Prompt
 
@@ -213,10 +213,7 @@ def _start_loads(
     fresh = [iter(pages) for pages in allocator.allocate(missing)]
     runs: defaultdict[Prompt, list[Run]] = defaultdict(list)
     for (prompt, group, run), pages in zip(wants, found, strict=True):
-        at = run.start
-        for is_present, members in groupby(pages, bool):
-            count = len(list(members))
+        for is_present, part in stretches(run.start, pages, bool):
             if not is_present:
-                runs[prompt].append((group, at, [next(fresh[group]) for _ in range(count)]))
-            at += count
+                runs[prompt].append((group, part.start, [next(fresh[group]) for _ in part]))
     return [allocator.offloader.load(prompt, its_runs, seconds, layered=layered) for prompt, its_runs in runs.items()]

@@ -1,7 +1,6 @@
 """One sequence's lengths, status and pages."""
 
 import operator
-from itertools import groupby
 from typing import Literal, Self
 
 import numpy as np
@@ -11,7 +10,7 @@ from kvkeep.core.keys import Tokens
 from kvkeep.errors import PagesLostError
 from kvkeep.paged.allocator import Allocator
 from kvkeep.paged.claims import Claim
-from kvkeep.paged.offloader import Run
+from kvkeep.paged.offloader import Run, stretches
 from kvkeep.paged.page_index import Page
 from kvkeep.paged.page_table import PageTable
 from kvkeep.paged.prompt import Prompt, token_array
@@ -175,10 +174,7 @@ class Sequence:
                         self._allocator.index.publish(private, group, at, [page])
                     page.holds += 1
                     page.saved = False  # A tier may have let it go since.
-                for prompt, members in groupby(pages, self._keyed_by):
-                    count = len(list(members))
-                    self._wants.append((prompt, group, range(first, first + count)))
-                    first += count
+                self._wants += [(prompt, group, run) for prompt, run in stretches(first, pages, self._keyed_by)]
                 self.held += pages
         self.held.reverse()
         self._status, self.prompt.keys.visit.is_suspended = "suspended", True

@@ -25,7 +25,7 @@ from kvkeep.host.reserve import Reserve
 from kvkeep.integrations.transformers.cache_spec import PAGE_TOKENS
 from kvkeep.integrations.transformers.call import Call, Report, repeats
 from kvkeep.integrations.transformers.identity import generating_part
-from kvkeep.integrations.transformers.inputs import read_batch
+from kvkeep.integrations.transformers.model_inputs import read_batch
 from kvkeep.integrations.transformers.probe import Prober
 from kvkeep.integrations.transformers.saver import Saver
 from kvkeep.store.metrics.stats import Stats

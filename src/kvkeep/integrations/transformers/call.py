@@ -12,8 +12,8 @@ from kvkeep.core.keys import Keys
 from kvkeep.errors import UnsupportedError
 from kvkeep.integrations.transformers.cache_spec import CacheSpec
 from kvkeep.integrations.transformers.identity import Identity
-from kvkeep.integrations.transformers.inputs import CACHE_NAMES, Batch
 from kvkeep.integrations.transformers.kv_buffer import Allocate
+from kvkeep.integrations.transformers.model_inputs import CACHE_NAMES, Batch
 from kvkeep.integrations.transformers.prefill import Prefill
 from kvkeep.integrations.transformers.probe import Verdict
 from kvkeep.integrations.transformers.saver import SPARE_TOKENS, DistinctPrompt, ReplyTracker, Saver

@@ -14,9 +14,9 @@ from kvkeep.core.lease import Lease
 from kvkeep.core.retention import MARK_TOKENS
 from kvkeep.errors import PagesLostError, UnsupportedError
 from kvkeep.integrations.transformers.cache_spec import PAGE_TOKENS, CacheSpec
-from kvkeep.integrations.transformers.inputs import Batch
 from kvkeep.integrations.transformers.kv_buffer import Allocate
 from kvkeep.integrations.transformers.managed_cache import Checkpoint, ManagedCache
+from kvkeep.integrations.transformers.model_inputs import Batch
 from kvkeep.integrations.transformers.saver import DistinctPrompt, Saver, unless_closed
 from kvkeep.store.tickets import Load
 

@@ -12,8 +12,8 @@ from transformers import DynamicCache
 from kvkeep.errors import UnsupportedError
 from kvkeep.integrations.transformers.cache_spec import PAGE_TOKENS, AttentionLayer, CacheSpec, read_cache_spec
 from kvkeep.integrations.transformers.identity import Identity, identify
-from kvkeep.integrations.transformers.inputs import Batch, make_batch
 from kvkeep.integrations.transformers.managed_cache import ManagedCache
+from kvkeep.integrations.transformers.model_inputs import Batch, make_batch
 from kvkeep.integrations.transformers.weights import WeightDigests
 from kvkeep.store.metadata import Metadata
 
