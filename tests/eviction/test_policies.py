@@ -103,6 +103,20 @@ def test_a_priority_protects_for_long_but_not_for_good(policy):
     assert tier.has(range(5)) == 0
 
 
+def test_a_review_in_slices_leaves_no_block_above_its_prefix(monkeypatch):
+    monkeypatch.setattr("kvkeep.eviction.order._SLICE", 8)
+    tier, parents, steps = Tier("adaptive", 1500), {}, 0
+    for chain in traffic.shifting(1000):
+        parents.update(zip(chain[1:], chain, strict=False))
+        was_reviewing = tier.ranking.unreviewed
+        tier.use(chain)
+        steps += bool(was_reviewing)
+        if was_reviewing and not tier.ranking.unreviewed:
+            ranks = {block: tier.ranking.run(*tier.names.find([block]))[:5] for block in tier.resident()}
+            assert all(rank <= ranks.get(parents.get(block), rank) for block, rank in ranks.items())
+    assert steps > 100
+
+
 def test_busy_records_are_passed_over_and_return_to_their_place():
     tier = Tier("lru", 10)
     tier.use("abc")

@@ -44,9 +44,9 @@ def test_hits_do_not_depend_on_how_the_tables_are_cut(monkeypatch, policy):
     requests = [keys.chain[3::4] for keys in pauses.prompts(3000, 2, 0)]
     (whole,) = replay(requests, [400], [policy])
     monkeypatch.setattr(order, "_FRONT", 4)
-    monkeypatch.setattr(order, "_SLICE", 50)
     assert replay(requests, [400], [policy]) == [whole]
-    monkeypatch.setattr(history, "_PAGE", 32)  # The fits now come a few requests later.
+    monkeypatch.setattr(order, "_SLICE", 50)  # Reviews and fits now take a few requests.
+    monkeypatch.setattr(history, "_PAGE", 32)
     assert replay(requests, [400], [policy])[0].hits == pytest.approx(whole.hits, rel=0.05)
 
 

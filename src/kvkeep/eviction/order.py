@@ -1,25 +1,26 @@
 """The order in which one process evicts a tier's records. Records are small numbers, which the tier may reuse."""
 
+import copy
 import math
 from array import array
 from collections.abc import Callable, Iterable, Sequence
-from heapq import heapify, heappop, heappush
+from heapq import heappop, heappush
 from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
 
 from kvkeep.eviction.policy import UNKNOWN, Policy
-from kvkeep.eviction.survival import Floats, Ints
+from kvkeep.eviction.survival import Ints
 from kvkeep.eviction.tables import MASK, Rows, shards, view
 
 OVER = -1 << 10
 """A level below every priority."""
 _SUNK = -1.0
-_FRONT = 512
-"""How many of the lowest runs are put into the heap at a time."""
-_SLICE = 8192
-"""Rows that numpy handles at once, so that its temporary arrays stay in the processor's cache."""
+_SLICE = 16384
+"""The most runs that are reviewed, or searched for their lowest, in one step."""
+_FRONT = 128
+"""How many of a slice's lowest runs are put into its heap at a time."""
 _LOW = (1 << 32) - 1
 
 
@@ -46,7 +47,7 @@ class Order:
     """A table of runs, so that a request costs a row for each of its parts, and one number for each record.
 
     No run ranks above the one that it hangs on. A run that takes records over starts with at least their old rank,
-    and `review` then caps each run's worth at its parent's. Only the lowest runs are in a heap.
+    and `review` then caps each run's worth at its parent's. The table is handled in slices, so that no step grows with it.
     """
 
     def __init__(self) -> None:
@@ -64,9 +65,12 @@ class Order:
         """By run: its records as it was made, packed. Those that have left are skipped when they are met."""
         self._made = 0
         self._has_hints = False
-        self._heap: list[tuple[float, ...]] = []
-        self._bound: tuple[float, ...] = ()
-        """Every run up to this rank is in the heap."""
+        self.unreviewed = 0
+        self._basis = Policy(0), 0, 0
+        """The latest review's policy and clock, and how many runs had been made when it began."""
+        self._heaps: list[list[tuple[float, ...]]] = []
+        self._bounds: list[tuple[float, ...]] = []
+        """By slice: a heap of its lowest runs, and the rank up to which all of them are in it."""
         self._passed: dict[int, int] = {}
         """The runs in which busy records have been passed over, with what was unread before."""
 
@@ -104,8 +108,8 @@ class Order:
     def lowest(self, most: int, is_busy: Callable[[int], object] | None = None) -> list[int]:
         """Some of the records that should go next, in order; none if all are busy. Those sit out until `revisit`."""
         run_of = self._run_of
-        while self._heap or self._fill_heap():
-            row = int(self._heap[0][-1])
+        while heap := min(filter(None, self._heaps), default=None):
+            row = int(heap[0][-1])
             members = memoryview(self._members[row & MASK][row]).cast("i")
             while self._size[row] and (stop := self._unread[row]):
                 start = max(stop - most - 16, 0)
@@ -116,10 +120,12 @@ class Order:
                 if own:
                     return own[:most]
                 self._unread[row] = start
-            heappop(self._heap)
+            heappop(heap)
             self._unread[row] = 0
             if row not in self._passed:
                 self._rows.free.append(row)
+            if not heap:
+                self._fill_heap(row // _SLICE)
         return []
 
     def revisit(self) -> None:
@@ -130,41 +136,64 @@ class Order:
                 self._queue(row, self._read(row))
             self._unread[row] = unread
 
-    def review(self, policy: Policy, clock: int, now: float) -> float:
-        """Bring every rank up to date, and clear out empty runs. Returns when the next time to keep a run ends."""
-        self.revisit()
-        self._heap, self._bound = [], ()
-        worth, unread, is_live = view(self._worth), view(self._unread), view(self._size) > 0
-        emptied = ((unread > 0) > is_live).nonzero()[0]
-        unread[emptied] = 0
-        self._rows.free.frombytes(emptied.tobytes())
-        if policy.learns:
-            kinds, clocks = view(self._kind), view(self._clock)
-            for start in range(0, len(worth), _SLICE):
-                part = slice(start, start + _SLICE)
-                fresh = policy.worths(kinds[part], clock - clocks[part])
-                np.copyto(worth[part], fresh, where=worth[part] != _SUNK)
-        self._cap_at_parents(worth, (is_live & (view(self._parent) >= 0)).nonzero()[0])
-        if not self._has_hints:
-            return math.inf
-        until, level = view(self._until), view(self._level)
-        level[(level > 0) & (view(self._lapse) <= clock)] = 0
-        until[until <= now] = 0
-        return float(until.min(where=is_live & (until > 0), initial=math.inf))
+    def start_review(self, policy: Policy, clock: int) -> None:
+        """Begin to bring every rank up to date. Call `review` until `unreviewed` is 0; requests may come between."""
+        self.unreviewed = len(self._heaps)
+        # All slices must be valued alike, though the policy may fit anew meanwhile.
+        self._basis = copy.copy(policy) if self.unreviewed > 1 else policy, clock, self._made
 
-    def _cap_at_parents(self, worth: Floats, rows: Ints) -> None:
-        """Each round doubles the number of ancestors that a run has been compared with."""
-        if not len(rows):
-            return
-        links, above = view(self._parent)[rows], np.zeros(len(worth), np.int64)
-        records = links & _LOW
-        above[rows] = view(self._run_of)[records] * (view(self._removals)[records] == links >> 32)
-        for _ in range(len(rows).bit_length() + 1):
+    def review(self, now: float) -> float:
+        """Review one slice, and clear out its empty runs. Returns when the next time to keep one of the others ends."""
+        self.revisit()
+        self.unreviewed = number = self.unreviewed - 1
+        (policy, clock, made), rows = self._basis, self._clear_out(slice(number * _SLICE, (number + 1) * _SLICE))
+        if policy.learns:
+            self._revalue(rows, policy, clock, made)
+        expiry = self._expire(rows, clock, now) if self._has_hints else math.inf
+        self._fill_heap(number)
+        return expiry
+
+    def _clear_out(self, part: slice) -> Ints:
+        """Give up the runs that have no records left. Returns the others."""
+        unread = view(self._unread)
+        rows = unread[part].nonzero()[0] + part.start
+        is_live = view(self._size)[rows] > 0
+        unread[emptied := rows[~is_live]] = 0
+        self._rows.free.frombytes(emptied.tobytes())
+        return rows[is_live]
+
+    def _revalue(self, rows: Ints, policy: Policy, clock: int, made: int) -> None:
+        """Ask the policy what these runs and their ancestors are worth, and cap each at all of its own ancestors."""
+        worth, above = view(self._worth), np.zeros(self._rows.size, np.int64)
+        above[rows] = parents = self._parents(rows)
+        if len(self._heaps) > 1:
+            is_listed = np.zeros(len(above), np.bool_)
+            is_listed[rows] = is_listed[0] = True
+            while len(more := parents[~is_listed[parents]]):
+                above[more] = parents = self._parents(more)
+                is_listed[more] = True
+            rows = is_listed.nonzero()[0][1:]
+        due = rows[(worth[rows] != _SUNK) & (view(self._serial)[rows] <= made)]
+        worth[due] = policy.worths(view(self._kind)[due], clock - view(self._clock)[due])
+        for _ in range(len(rows).bit_length() + 1):  # Each round doubles the ancestors that have been compared.
             if not len(rows := rows[above[rows] > 0]):
                 break
             parents = above[rows]
             worth[rows] = np.minimum(worth[rows], worth[parents])
             above[rows] = above[parents]
+
+    def _parents(self, rows: Ints) -> Ints:
+        """The runs that these hang on, or 0."""
+        links = view(self._parent)[rows]
+        records = np.maximum(links, 0) & _LOW
+        parents: Ints = view(self._run_of)[records] * (view(self._removals)[records] == links >> 32)
+        return parents
+
+    def _expire(self, rows: Ints, clock: int, now: float) -> float:
+        until, level = view(self._until), view(self._level)
+        level[rows[(level[rows] > 0) & (view(self._lapse)[rows] <= clock)]] = 0
+        until[rows[until[rows] <= now]] = 0
+        return float(until[rows].min(where=until[rows] > 0, initial=math.inf))
 
     def _lift(self, records: Sequence[int], places: Sequence[int], like: Run) -> int:
         """Add or renew one part of a request, which ranks as `like` at least. Returns its last run."""
@@ -229,26 +258,27 @@ class Order:
         self._members[row & MASK][row] = array("i", records).tobytes()
 
     def _queue(self, row: int, run: Run) -> None:
-        if len(self._heap) > 4 * _FRONT:
-            self._heap, self._bound = [], ()
-        if (rank := (*run[:5], self._serial[row], row)) <= self._bound:
-            heappush(self._heap, rank)
+        number = row // _SLICE
+        while number >= len(self._heaps):
+            self._heaps.append([])
+            self._bounds.append((math.inf,))
+        if len(self._heaps[number]) > 4 * _FRONT:
+            self._fill_heap(number)
+        if (rank := (*run[:5], self._serial[row], row)) <= self._bounds[number]:
+            heappush(self._heaps[number], rank)
 
-    def _fill_heap(self) -> bool:
-        """Select the lowest runs, one field of the rank at a time. Returns whether there are any."""
+    def _fill_heap(self, number: int) -> None:
+        """Select a slice's lowest runs, one field of the rank at a time."""
         columns = [view(column) for column in (*self._fields[:5], self._serial)]
-        rows, self._bound = view(self._unread).nonzero()[0], (math.inf,)
+        rows = view(self._unread)[number * _SLICE : (number + 1) * _SLICE].nonzero()[0] + number * _SLICE
         if is_partial := len(rows) > _FRONT:
             lower, wanted = [], _FRONT
             for column in columns:
                 values = column[rows]
-                if values.min() < values.max():
+                if len(rows) > wanted and values.min() < values.max():
                     pivot = np.partition(values, wanted - 1)[wanted - 1]
                     lower.append(rows[values < pivot])
                     rows, wanted = rows[values == pivot], wanted - len(lower[-1])
             rows = np.concatenate([*lower, rows])
-        self._heap = list(zip(*[column[rows].tolist() for column in columns], rows.tolist(), strict=True))
-        heapify(self._heap)
-        if is_partial:
-            self._bound = max(self._heap)
-        return bool(self._heap)
+        heap = sorted(zip(*[column[rows].tolist() for column in columns], rows.tolist(), strict=True))
+        self._heaps[number], self._bounds[number] = heap, heap[-1] if is_partial else (math.inf,)

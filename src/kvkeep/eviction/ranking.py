@@ -1,5 +1,6 @@
 """One tier's policy and order together, with the callers' hints. The RAM tier, the disk tier and replays all use it."""
 
+import marshal
 import math
 from bisect import bisect_left
 from collections import OrderedDict
@@ -28,8 +29,8 @@ class Ranking(Order):
         self.policy = policy
         self.clock = 0
         self.horizon = PRIORITY_CAPACITIES * capacity
-        self._requests: OrderedDict[int, tuple[tuple[Any, ...], tuple[Any, ...]]] = OrderedDict()
-        """Each one's parts, and its last run's row, serial and fields: plain tuples, which the collector drops."""
+        self._requests: OrderedDict[int, bytes] = OrderedDict()
+        """Each one's parts, and its last run's row, serial and fields: as bytes, which the collector skips."""
         self._work = 0
         self._expiry = math.inf
         self._has_priorities = False
@@ -41,7 +42,8 @@ class Ranking(Order):
         Returns the blocks that the policy has dropped. The tier should `sink` their records.
         """
         dropped: Sequence[Hashable] = ()
-        parts, last = self._requests.pop(use.request, ((), ()))
+        known = self._requests.pop(use.request, None)
+        parts, last = marshal.loads(known) if known else ((), ())
         if not parts:
             chain = use.chain or ()
             if not use.stores:  # The policy must not count on blocks that will never be here.
@@ -53,7 +55,7 @@ class Ranking(Order):
             self._follow(records, places, *last)
         elif row := self._lift_all(use, parts, records, places):
             last = row, self._serial[row], *self._read(row)
-        self._requests[use.request] = parts, last
+        self._requests[use.request] = marshal.dumps((parts, last))
         if len(self._requests) > _OPEN_REQUESTS:
             self._requests.popitem(last=False)
         self._review_if_due(use, len(records))
@@ -93,9 +95,11 @@ class Ranking(Order):
             self._expiry = min(self._expiry, use.until)
         runs = len(self._rows)
         cost = 2 * runs + 64 if self.policy.learns or self._has_priorities else 16 * self.count + 4096
-        if self._work >= cost or (self._expiry <= use.now and 16 * self._work >= runs):
-            self._expiry = self.review(self.policy, self.clock, use.now)
-            self._work = 0
+        if not self.unreviewed and (self._work >= cost or (self._expiry <= use.now and 16 * self._work >= runs)):
+            self.start_review(self.policy, self.clock)
+            self._expiry, self._work = math.inf, 0
+        if self.unreviewed:
+            self._expiry = min(self._expiry, self.review(use.now))
 
 
 def unshared(records: Sequence[R], places: Sequence[int], followers: Callable[[R], Iterable[R]]) -> list[R]:

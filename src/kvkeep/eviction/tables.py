@@ -97,6 +97,7 @@ class RowsByDigest:
         self.shards = shards()
 
     def get(self, digest: bytes) -> Sequence[int]:
+        """A view, which must be gone before the digest's rows change."""
         found = self.shards[digest[0]].get(digest, b"")
         return (found,) if isinstance(found, int) else memoryview(found).cast("i")
 
@@ -104,16 +105,23 @@ class RowsByDigest:
         shard = self.shards[digest[0]]
         if (found := shard.get(digest)) is None:
             shard[digest] = row
-        else:
-            packed = _pack(found) if isinstance(found, int) else found
-            shard[digest] = _pack(row) + packed if in_front else packed + _pack(row)
+            return
+        if isinstance(found, int):
+            found = shard[digest] = bytearray(_pack(found))
+        at = 0 if in_front else len(found)
+        found[at:at] = _pack(row)
 
     def remove(self, digest: bytes, row: int) -> None:
         shard = self.shards[digest[0]]
-        if isinstance(found := shard.pop(digest), bytes):
-            at = 4 * int((np.frombuffer(found, np.int32) == row).argmax())
-            rest = found[:at] + found[at + 4 :]
-            shard[digest] = rest if len(rest) > 4 else memoryview(rest).cast("i")[0]
+        if isinstance(found := shard[digest], int):
+            del shard[digest]
+            return
+        at = found.index(_pack(row))
+        while at % 4:
+            at = found.index(_pack(row), at + 1)
+        del found[at : at + 4]
+        if len(found) == 4:
+            shard[digest] = array("i", found)[0]
 
 
 def _pack(row: int) -> bytes:

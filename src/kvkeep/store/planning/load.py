@@ -20,9 +20,10 @@ if TYPE_CHECKING:
 
 @dataclass
 class _OpenLoad:
+    """A load that some rank has yet to report."""
+
     ticket: Load
-    entries: list[int]
-    """Those that it has leased."""
+    leased: list[int]
     keys: Keys
     spans: Sequence[Span]
     tokens: int | None
@@ -31,6 +32,8 @@ class _OpenLoad:
 
 
 class LoadPlanner:
+    """Leases a load's chunks in RAM until every rank has reported, and leaves the other pages to the lower tiers."""
+
     def __init__(self, manager: "Manager") -> None:
         self._manager = manager
         self.open: dict[JobId, _OpenLoad] = {}
@@ -101,7 +104,7 @@ class LoadPlanner:
         manager.counters.load(state.keys, wanted, usable, [result.tally for result in results])
         manager.counters.time("load", ticket)
         ticket.done = True
-        manager.ram.release(state.entries)
+        manager.ram.release(state.leased)
 
 
 def _arrived(nothing: list[Present], results: list[Loaded]) -> list[Present]:

@@ -33,6 +33,8 @@ class _OpenLookup:
 
 
 class LookupPlanner:
+    """Answers at once if RAM has the longest possible hit, or is the only tier. Otherwise a job asks for the holes."""
+
     def __init__(self, manager: "Manager") -> None:
         self._manager = manager
         self.open: dict[JobId, _OpenLookup] = {}

@@ -130,10 +130,11 @@ class RamIndex:
                 holders.add(first, entry, in_front=step == KEY_BYTES)
         self._has_late_starts |= is_late
         self._pending += len(entries)
-        if chunks.needs_prefix:
-            previous, following = self._previous, self._next
-            for before, after in pairwise(entries):
-                following[before], previous[after] = after, before
+        previous, following = self._previous, self._next
+        for before, after in pairwise(entries) if chunks.needs_prefix else ():
+            following[before], previous[after] = after, before
+        for entry in entries[-1:] if chunks.needs_prefix else entries:
+            following[entry] = 0
         if chunks.parent is not None:
             self._parent[entries[0] & MASK][entries[0]] = chunks.parent
             self._children.add(chunks.parent, entries[0])
@@ -210,7 +211,7 @@ class RamIndex:
         self._found.clear()
         self.ranking.remove(entries)
         states, overlaps, groups, keys, previous = self._state, self._overlaps, self._group, self._keys, self._previous
-        holders, events, removed = self._holders, self.events, []
+        holders, events, leases, sizes, free = self._holders, self.events, self._leases, self._size, self._rows.free
         for entry in entries:
             if not (state := states[entry]):
                 continue
@@ -228,8 +229,10 @@ class RamIndex:
                 self._pending -= 1
             elif events is not None:
                 self._report(events, False, entry)
-            removed.append(entry)
-        self._free(removed)
+            if overlaps[entry] or leases[entry] or sizes[entry]:
+                self._free(entry)
+            else:
+                free.append(entry)
 
     def lease(self, entries: Sequence[int]) -> None:
         self.leases += len(entries)
@@ -244,7 +247,7 @@ class RamIndex:
         for entry in entries:
             leases[entry] -= 1
             if not states[entry]:
-                self._free([entry])
+                self._free(entry)
 
     def _search(self, group: int, keys: list[Key], start: int, size: int, least: int) -> list[Held]:
         """`keys` are a sequence's pages from `start` on, where a cell begins. Entries count from the state `least`."""
@@ -310,15 +313,13 @@ class RamIndex:
                     shorter.append(other)
         self.remove(shorter)
 
-    def _free(self, gone: Sequence[int]) -> None:
-        """Give back the rows and the memory of those that have no lease."""
-        leases, sizes, overlaps, following, free = self._leases, self._size, self._overlaps, self._next, self._rows.free
-        for entry in gone:
-            if not leases[entry]:
-                if sizes[entry]:
-                    self._extents.give_back(self._offset[entry], sizes[entry])
-                overlaps[entry] = following[entry] = 0
-                free.append(entry)
+    def _free(self, entry: int) -> None:
+        """Give back the row and the memory of an entry that is gone, unless it has a lease."""
+        if not self._leases[entry]:
+            if self._size[entry]:
+                self._extents.give_back(self._offset[entry], self._size[entry])
+            self._overlaps[entry] = False
+            self._rows.free.append(entry)
 
     def _followers(self, entry: int) -> Iterable[int]:
         following = self._next[entry]

@@ -24,6 +24,8 @@ SAVE_PATIENCE = 5
 
 @dataclass
 class _OpenSave:
+    """A save that some rank has yet to end."""
+
     ticket: Save
     leased: list[int] = field(default_factory=list)
     new: list[int] = field(default_factory=list)
@@ -39,6 +41,8 @@ class _OpenSave:
 
 
 class SavePlanner:
+    """Gives a save's new chunks room in RAM, shows them once they are `filled`, and lets go when it has `ended`."""
+
     def __init__(self, manager: "Manager") -> None:
         self._manager = manager
         self.open: dict[JobId, _OpenSave] = {}
