@@ -81,24 +81,22 @@ def on_disk(policy, chunks):
     return serve
 
 
-def full_collection():
-    def once():
-        start = time.thread_time()
+def walked():
+    """The objects that a full collection visits, and the references that it follows from them."""
+    for _ in range(3):  # Each one stops tracking another level of nested tuples.
         gc.collect()
-        return time.thread_time() - start
-
-    return min(once() for _ in range(5))
+    tracked = gc.get_objects()
+    return len(tracked) + len(gc.get_referents(*tracked))
 
 
 def measure(tier, policy, chunks, shape):
     serve = tier(policy, chunks)
-    empty, objects, longest = full_collection(), len(gc.get_objects()), 0.0
+    empty, longest = walked(), 0.0
     for keys in prompts(2 * chunks, *shape):
         start = time.thread_time()
         for _ in serve(keys):
             longest, start = max(longest, time.thread_time() - start), time.thread_time()
-    added = full_collection() - empty
-    return f"longest call {longest * 1e3:4.1f} ms, {len(gc.get_objects()) - objects:+,} objects, {added * 1e3:+.1f} ms"
+    return f"longest call {longest * 1e3:4.1f} ms, {walked() - empty:+,} objects and references to walk"
 
 
 def main(policy=DEFAULT_POLICY, *sizes):

@@ -1,6 +1,5 @@
 """The bookkeeping gives the garbage collector nothing to walk, and the RAM index agrees with a plain model."""
 
-import gc
 import random
 
 import pytest
@@ -16,14 +15,6 @@ from kvkeep.store.planning.manager import Manager
 from kvkeep.store.planning.ram_index import RamIndex
 
 
-def walked():
-    """The objects that a full collection visits, and the references that it follows from them."""
-    for _ in range(3):  # Each one stops tracking another level of nested tuples.
-        gc.collect()
-    tracked = gc.get_objects()
-    return len(tracked) + len(gc.get_referents(*tracked))
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("policy", POLICIES)
 @pytest.mark.parametrize("tier", [pauses.in_ram, pauses.on_disk])
@@ -35,7 +26,7 @@ def test_what_the_collector_walks_does_not_grow_with_the_chunks(monkeypatch, pol
     for at, keys in enumerate(pauses.prompts(3200, *shape), 1):
         list(serve(keys))
         if at * shape[0] in (800, 3200):
-            counts.append(walked())
+            counts.append(pauses.walked())
     assert counts[1] - counts[0] < 600  # One for each chunk would be 1,600 or more.
 
 

@@ -47,7 +47,7 @@ class Order:
     """A table of runs, so that a request costs a row for each of its parts, and one number for each record.
 
     No run ranks above the one that it hangs on. A run that takes records over starts with at least their old rank,
-    and `review` then caps each run's worth at its parent's. The table is handled in slices, so that no step grows with it.
+    and `review` then caps each run's worth at its parent's. No step handles more than a slice of the table.
     """
 
     def __init__(self) -> None:
@@ -160,7 +160,7 @@ class Order:
         is_live = view(self._size)[rows] > 0
         unread[emptied := rows[~is_live]] = 0
         self._rows.free.frombytes(emptied.tobytes())
-        return rows[is_live]
+        return np.compress(is_live, rows)
 
     def _revalue(self, rows: Ints, policy: Policy, clock: int, made: int) -> None:
         """Ask the policy what these runs and their ancestors are worth, and cap each at all of its own ancestors."""
