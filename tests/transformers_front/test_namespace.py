@@ -90,6 +90,18 @@ def test_unchanged_weights_are_not_read_again(monkeypatch):
         assert [id(tensor) for tensor in reads] == [id(value_weights(model))]
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("is_strided", [False, True])
+def test_a_write_to_any_row_or_column_changes_the_digest(dtype, is_strided):
+    matrix = torch.zeros(70, 90, dtype=dtype)
+    matrix, digests = matrix.T if is_strided else matrix, weights.WeightDigests()
+    seen = digests.digests([matrix])
+    for line in (*matrix.data, *matrix.data.T):
+        line.add_(1)
+        seen += digests.digests([matrix])
+    assert len(set(seen)) == 1 + 70 + 90
+
+
 def test_the_probe_runs_once_for_a_namespace_even_across_restarts(disk):
     model, probed = tiny(), []
     for _ in range(2):

@@ -1,8 +1,10 @@
 """Digests of tensors' contents that stay current without reading all of them on every call."""
 
 from collections.abc import Sequence
-from itertools import accumulate, groupby
+from itertools import groupby
+from typing import Any
 
+import numpy.typing as npt
 import torch
 import xxhash
 
@@ -46,17 +48,26 @@ class WeightDigests:
         return [found[id(tensor)] for tensor in tensors]
 
     def _sample_digests(self, tensors: Sequence[torch.Tensor]) -> list[int]:
-        """One transfer brings all the samples of a device to the host."""
-        picked = [self._sample(_as_words(tensor)).view(torch.uint8) for tensor in tensors]
-        joined, start, samples = torch.cat(picked).cpu().numpy().data, 0, []
-        for stop in accumulate(part.numel() for part in picked):
-            samples.append(xxhash.xxh3_64_intdigest(joined[start:stop]))
-            start = stop
-        return samples
+        """The tensors are on one device. From an accelerator, one transfer brings all their samples to the host."""
+        if tensors[0].is_cpu:
+            return [xxhash.xxh3_64_intdigest(self._sample_on_cpu(_as_words(tensor)).data) for tensor in tensors]
+        samples = [self._sample(_as_words(tensor)).view(torch.uint8) for tensor in tensors]
+        on_host = torch.cat(samples).cpu().split([len(sample) for sample in samples])
+        return [xxhash.xxh3_64_intdigest(sample.numpy().data) for sample in on_host]
 
     def _sample(self, words: torch.Tensor) -> torch.Tensor:
         if words.numel() <= _WHOLE:
             return words.clone(memory_format=torch.contiguous_format).view(-1)  # Even one element has a stride.
+        return words.take(self._sample_positions(words))
+
+    def _sample_on_cpu(self, words: torch.Tensor) -> npt.NDArray[Any]:
+        """numpy takes the same sample over twice as fast, but would copy all of a strided tensor to do so."""
+        if not words.is_contiguous():
+            return self._sample(words).numpy()
+        flat = words.numpy().ravel()
+        return flat if len(flat) <= _WHOLE else flat.take(self._sample_positions(words).numpy())
+
+    def _sample_positions(self, words: torch.Tensor) -> torch.Tensor:
         if (positions := self._positions.get((words.shape, words.device))) is None:
             width = words.shape[-1]
             height = words.numel() // width
@@ -64,8 +75,7 @@ class WeightDigests:
             steps = torch.arange(count, device="cpu")
             positions = steps * height // count * width + steps % width
             positions = self._positions[words.shape, words.device] = positions.to(words.device)
-        # `take` follows any strides, but is three times as slow on the CPU.
-        return words.view(-1).index_select(0, positions) if words.is_contiguous() else words.take(positions)
+        return positions
 
 
 def _as_words(tensor: torch.Tensor) -> torch.Tensor:
