@@ -51,7 +51,7 @@ def test_twin_without_the_fallback_a_failure_to_pin_loses_them(monkeypatch):
 
 def test_twin_a_scheduler_that_trusts_a_missing_tier_never_gets_further(monkeypatch):
     monkeypatch.setattr(Scheduler, "_can_suspend", lambda *_: True)
-    monkeypatch.setattr(Scheduler, "_recompute", lambda _, request: Sequence.resume(request._sequence))
+    monkeypatch.setattr(Scheduler, "_recompute", lambda _, request: Sequence.resume(request.sequence))
     with CheckingEngine(FULL, 12) as engine:
         scheduler = Scheduler(engine.cache)
         for seed in range(3):

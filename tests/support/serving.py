@@ -28,7 +28,7 @@ def assert_answers(completions, expected, tolerance=2e-4):
 def least_size(model, tokens):
     """The bytes of pages that one request of this length needs."""
     with Engine(model, device_size="1MiB", ram=0, disk="off") as engine:
-        geometry = engine._cache._pool.geometry
+        geometry = engine._cache.allocator.geometry
     return geometry.slabs_for(peak_pages(geometry.layout, tokens, 1)) * geometry.slab_bytes
 
 

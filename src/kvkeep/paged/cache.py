@@ -83,8 +83,6 @@ class PagedCache:
             raise RuntimeError("this cache is closed")
         return self._allocator
 
-    _pool = allocator
-
     def tensor(self, group: int, segment: int, dtype: "torch.dtype", shape: tuple[int, ...] = (-1,)) -> "torch.Tensor":
         """One segment of all of a group's pages, shaped [page, *shape]. Touch only pages that a table lists."""
         arena = self._arena("segments", "tensor() is for pages on a torch device; on JAX, use arrays()")

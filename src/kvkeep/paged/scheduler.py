@@ -45,8 +45,6 @@ class Request:
     events: set[str] = field(default_factory=set)
     """What has happened to it, of the things that are done or counted only once."""
 
-    _sequence = property(lambda self: self.sequence)
-
     @property
     def tokens(self) -> "array[int]":
         """The prompt and the output so far. Do not change it."""

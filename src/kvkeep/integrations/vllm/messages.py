@@ -19,6 +19,8 @@ class Handshake(base.KVConnectorHandshakeMetadata):
     """Its share if its replica were alone on the host. It commits only its part of that."""
     tiers: tuple[str, ...]
     """Its tiers below RAM, the nearest first."""
+    learnt: bytes
+    """What the RAM tier's policy had learnt before this start, as far as this rank's tiers have kept it."""
 
 
 class AdapterUse(NamedTuple):

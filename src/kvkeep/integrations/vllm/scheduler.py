@@ -55,7 +55,9 @@ class SchedulerSide:
         self._trace = assembly.open_trace(settings)
         tiers = [name for name in shakes[0].tiers if all(name in shake.tiers for shake in shakes)]
         self._has_tiers = bool(tiers)
-        self._manager = assembly.make_manager(settings, ram=ram, tiers=tiers, trace=self._trace, ranks=len(shakes))
+        self._manager = assembly.make_manager(
+            settings, ram=ram, tiers=tiers, trace=self._trace, ranks=len(shakes), learnt=shakes[0].learnt
+        )
         self._namespace = digest("vllm 1", *(shake.fingerprint or os.urandom(32) for shake in shakes))
         self._label = str(config.model_config.model)
         self._timeout = settings.timeout

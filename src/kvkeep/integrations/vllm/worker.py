@@ -79,7 +79,8 @@ class WorkerSide:
         assert self._device is not None
         weights = self._weights.result()
         sizes = tuple(group.page_bytes for group in self._device.layout.groups)
-        return Handshake(weights and digest(weights, self._setup), sizes, self._ram, self._worker.resources.tier_names)
+        fingerprint, resources = weights and digest(weights, self._setup), self._worker.resources
+        return Handshake(fingerprint, sizes, self._ram, resources.tier_names, resources.metadata.recall_learnt())
 
     def begin_step(self, orders: Orders) -> None:
         """Take a step's orders. Lookups start before the forward pass, so that their answers leave with its output."""
