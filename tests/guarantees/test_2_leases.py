@@ -101,7 +101,7 @@ def test_a_chunk_that_is_being_loaded_is_not_evicted():
 
 def test_twin_without_its_lease_the_load_reads_another_requests_bytes(monkeypatch):
     monkeypatch.setattr(RamIndex, "lease", lambda *_: None)
-    monkeypatch.setattr(RamIndex, "release", lambda ram, entries: [ram._leases.__setitem__(at, 0) for at in entries])
+    monkeypatch.setattr(RamIndex, "release", lambda *_: None)
     assert wrong_pages_when_a_save_needs_the_room()
 
 

@@ -22,6 +22,8 @@ from kvkeep.store.jobs import Chunks, by_place
 _GONE, _PENDING, _COMPLETE = range(3)
 """An entry's states. Only saves see a pending one, which some rank has yet to fill, so that they do not store it twice.
 One that is gone keeps its row and its memory until its last lease ends."""
+_MOST_VICTIMS = 64
+"""Asked for at a time. Where sizes differ, only the first is used."""
 _MOST_COMPARED = 8
 """Any number of entries may share a page, and any of them will do. The best of this many is chosen."""
 
@@ -64,12 +66,12 @@ class RamIndex:
         self._rows = rows = Rows(reserved=1)  # Row 0 stands for no entry.
         self._state, self._overlaps, self._group = rows.column("b"), rows.column("b"), rows.column("i")
         self._offset, self._size, self._leases = rows.column(), rows.column(), rows.column("i")
+        self._has_room = rows.column("b")
         self._keys = shards()
         """By entry: its pages' keys, joined."""
         self._holders: defaultdict[int, RowsByDigest] = defaultdict(RowsByDigest)
         """By group and key. Entries that end on that page come first."""
-        self._previous = rows.column("i")
-        self._next = rows.column("i")
+        self._previous, self._next = rows.column("i"), rows.column("i")
         self._parent, self._children = shards(), RowsByDigest()
         """A chunk of full attention is useless without the block before it. Entries that were added together are
         linked as previous and next; the first of them is listed under that block's key."""
@@ -161,36 +163,28 @@ class RamIndex:
 
         Returns how many got room. The others are removed: they are worth even less, and must not evict anything.
         """
-        states, offsets, sizes, leases = self._state, self._offset, self._size, self._leases
+        states, offsets, sizes, has_room = self._state, self._offset, self._size, self._has_room
         placed = 0
-        while (
-            placed < len(entries) and states[entry := entries[placed]] and aligned(sizes[entry]) <= self._extents.size
-        ):
-            size = sizes[entry]
-            if (offset := self._extents.take(size)) is not None:
-                offsets[entry] = offset
-                leases[entry] += 1
-                placed += 1
-                continue
-            victims = self.ranking.lowest(len(entries) - placed, leases.__getitem__)
-            if not victims:
+        while placed < len(entries):
+            entry, start, size = entries[placed], placed, sizes[entries[placed]]
+            if not states[entry] or aligned(size) > self._extents.size:
                 break
-            # The usual case in a full tier: each takes the place of a victim of its size.
-            start = placed
-            for victim, entry in zip(victims, islice(entries, placed, None), strict=False):
-                if not (states[victim] == _COMPLETE and states[entry] and sizes[victim] == sizes[entry] == size):
-                    break
-                offsets[entry], sizes[victim] = offsets[victim], 0
-                leases[entry] += 1
+            if (offset := self._extents.take(size)) is not None:
+                offsets[entry], has_room[entry] = offset, True
                 placed += 1
-            if placed == start and states[victims[0]] == _PENDING:  # A new one, which now gets no room either.
-                sizes[victims[0]] = 0
+            elif victims := self.ranking.lowest(min(len(entries) - placed, _MOST_VICTIMS), self._leases.__getitem__):
+                # The usual case in a full tier: each takes the place of a victim of its size.
+                for victim, entry in zip(victims, entries[placed : placed + len(victims)], strict=False):
+                    if not (states[victim] == _COMPLETE and states[entry] and sizes[victim] == sizes[entry] == size):
+                        break
+                    offsets[entry], has_room[entry], has_room[victim] = offsets[victim], True, False
+                    placed += 1
+                # A victim that is not complete is a new one, which now gets no room either.
+                self.evictions += placed - start or self.is_complete(victims[0])
+                self.remove(victims[: placed - start or 1])
             else:
-                self.evictions += max(placed - start, 1)
-            self.remove(victims[: max(placed - start, 1)])
-        self.leases += placed
-        for entry in entries[placed:]:
-            sizes[entry] = 0
+                break
+            self.lease(entries[start:placed])
         self.remove(entries[placed:])
         return placed
 
@@ -211,7 +205,7 @@ class RamIndex:
         self._found.clear()
         self.ranking.remove(entries)
         states, overlaps, groups, keys, previous = self._state, self._overlaps, self._group, self._keys, self._previous
-        holders, events, leases, sizes, free = self._holders, self.events, self._leases, self._size, self._rows.free
+        holders, events, has_room, free = self._holders, self.events, self._has_room, self._rows.free
         for entry in entries:
             if not (state := states[entry]):
                 continue
@@ -229,7 +223,7 @@ class RamIndex:
                 self._pending -= 1
             elif events is not None:
                 self._report(events, False, entry)
-            if overlaps[entry] or leases[entry] or sizes[entry]:
+            if overlaps[entry] or has_room[entry] or self._leases[entry]:
                 self._free(entry)
             else:
                 free.append(entry)
@@ -316,9 +310,9 @@ class RamIndex:
     def _free(self, entry: int) -> None:
         """Give back the row and the memory of an entry that is gone, unless it has a lease."""
         if not self._leases[entry]:
-            if self._size[entry]:
+            if self._has_room[entry]:
                 self._extents.give_back(self._offset[entry], self._size[entry])
-            self._overlaps[entry] = False
+            self._overlaps[entry] = self._has_room[entry] = False
             self._rows.free.append(entry)
 
     def _followers(self, entry: int) -> Iterable[int]:

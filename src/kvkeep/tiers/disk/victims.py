@@ -103,8 +103,8 @@ class Victims:
     def choose(self, index: Index, newcomer: bytes) -> Ref | None:
         """The next record to evict for a new one, or None if the new one is worth the least."""
         ranking, claims = self._ranking, index.claims()
-        while self._rows([newcomer]):
-            (row,) = ranking.lowest(1, lambda row: self._names.name(row) in claims)
+        while self._rows([newcomer]) and (lowest := ranking.lowest(1, lambda row: self._names.name(row) in claims)):
+            row = lowest[0]
             for ref, standing in index.lowest(1):
                 is_foreign = standing.owner != self._owner or not self._rows([ref.name])
                 if is_foreign and self._foreign_rank(standing) <= ranking.run(row)[:5]:
