@@ -24,7 +24,7 @@ _PATIENCE_SECONDS = 20
 
 
 class _Sink(TorchDevice):
-    """Drops what is loaded, so that a read ends where it was verified."""
+    """A device that discards what is loaded, so that reads are timed without the copy to the device."""
 
     def to_device(self, moves: Sequence[Move]) -> None:
         pass
@@ -104,17 +104,20 @@ def random_bytes(size: int) -> Bytes:
 
 
 def device_bytes(size: int, device: torch.device) -> torch.Tensor:
+    """Uninitialised memory on a device."""
     if device.type == "cpu":
         return torch.from_numpy(allocate(size))
     return torch.empty(size, dtype=torch.uint8, device=device)
 
 
 def finish_saves(store: Store) -> None:
+    """Wait for all saves. Raises a BenchError if any was dropped."""
     if not store.flush() or store.stats().dropped_saves:
         raise BenchError(f"a save did not keep all its pages ({_causes(store)})")
 
 
 def finish_load(store: Store, load: Load) -> None:
+    """Wait for a load. Raises a BenchError if it is incomplete."""
     if not (store.wait(load) and load.complete):
         raise BenchError(f"a load did not bring all its pages ({_causes(store)})")
 

@@ -1,4 +1,4 @@
-"""Write a configuration down in the same way in every process, for a namespace."""
+"""Serialise a configuration canonically, so that every process hashes it to the same namespace."""
 
 import dataclasses
 import json
@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 
 def spell(value: object, omit: Collection[str] = ()) -> str:
-    """JSON that depends on no hash seed and no address. Entries named in `omit` are left out, at any depth."""
+    """JSON that depends on no hash seed and no memory address. Entries named in `omit` are left out, at any depth."""
     return json.dumps(_plain(value, omit), sort_keys=True)
 
 

@@ -12,6 +12,7 @@ _MOUNTS = Path("/proc/self/mounts")
 
 
 def nearest_existing(path: Path) -> Path:
+    """The path itself if it exists, and else its nearest parent that does."""
     return next(level for level in (path, *path.parents) if level.exists())
 
 
@@ -22,7 +23,7 @@ def network_filesystem(path: Path) -> str | None:
 
 
 def filesystem(path: Path) -> str:
-    """The type of the file system that holds `path`, or nothing if the system does not tell."""
+    """The type of the file system that holds `path`, or an empty string if the system does not tell."""
     try:
         mounts = _MOUNTS.read_text(errors="surrogateescape").split("\n")
     except OSError:

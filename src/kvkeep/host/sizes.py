@@ -1,4 +1,4 @@
-"""Sizes as people type and read them."""
+"""Parse and format sizes in bytes."""
 
 import re
 from fractions import Fraction
@@ -28,11 +28,12 @@ def parse_size(value: object) -> int:
 
 
 def format_size(size: int) -> str:
+    """A size for people to read, such as `1.5 GiB`."""
     power = min(max(size.bit_length() - 1, 0) // 10, len(_PREFIXES))
     return f"{size / 1024**power:.4g} {_PREFIXES[power - 1].upper()}iB" if power else f"{size} B"
 
 
 def enough(size: int) -> str:
-    """A size to type as a setting, rounded up."""
+    """A size rounded up to whole KiB or MiB, to suggest as the value of a setting."""
     unit, name = (1 << 20, "MiB") if size >= 64 << 20 else (1 << 10, "KiB")
     return f"{-(-size // unit)}{name}"

@@ -19,7 +19,7 @@ class TraceError(ValueError):
 
 
 class Trace:
-    """An open trace, plain or gzipped. Iterating streams each request's whole blocks, once.
+    """An open trace, plain or gzipped. Iterating yields the ids of each request's whole blocks, and works only once.
 
     `block_tokens` is the size of a block. If it is not given, it is what the first line says, or else 512. Lines that
     state a size of their own, as recorded ones do, can also be read in blocks of any multiple of it.

@@ -1,4 +1,4 @@
-"""What the store asks of a tier below RAM."""
+"""The interface that a tier below RAM implements."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
@@ -11,11 +11,11 @@ from kvkeep.tiers.record import Header
 
 
 class StrayTransferError(OSError):
-    """A read has failed, and may still write to its buffer. Whoever raises this keeps the buffer mapped that long."""
+    """A read has failed, but may still write to its buffer. The tier keeps that mapped, and nobody may reuse it."""
 
 
 class Pages(NamedTuple):
-    """Consecutive pages of one part of a sequence."""
+    """Consecutive pages of a sequence. `part` names their layer group and shard."""
 
     part: str
     keys: Sequence[Key]
@@ -58,10 +58,10 @@ class Tier(Protocol):
         """Read a record into aligned memory and verify it. After a RecordError, `locate` no longer offers it."""
 
     def refresh(self, chunks: Sequence[Header], use: Use | None = None) -> list[Any]:
-        """Note a request's use of these chunks, the most valuable first.
+        """Mark these chunks as used by a request. They come in order, the most valuable first.
 
-        Returns None for each chunk that is here, and for each other one the score to `write` it with, which only
-        this tier can read.
+        Returns None for each chunk that the tier holds. For each other one it returns the score to pass to `write`,
+        which only this tier can interpret.
         """
 
     def write(self, header: Header, payload: Bytes, score: Any) -> Written:

@@ -1,4 +1,4 @@
-"""Rest a tier that fails or stalls, so that only the first request pays for it."""
+"""A circuit breaker: a tier that fails or stalls is rested (skipped for a while), so only one request pays for it."""
 
 import contextlib
 import errno
@@ -18,14 +18,14 @@ _RELAPSE_SECONDS = 30.0
 
 
 class RestingError(OSError):
-    """The tier knows that it is down, has said so, and will find out by itself when it is back."""
+    """The tier is known to be down. It has logged that, and finds out by itself when it is back."""
 
     tier = ""
     """Its name, which `Health.watch` fills in."""
 
 
 class Health:
-    """The state of one direction of one tier. A full disk stops writes, but must not stop reads."""
+    """The circuit breaker for a tier's reads, or for its writes. A full disk stops writes, but must not stop reads."""
 
     def __init__(self, tier: str, operations: str, timeout: float) -> None:
         self._tier, self._what = tier, f"{operations} the {tier} tier"
@@ -38,7 +38,7 @@ class Health:
         self._rest_until = self._failed_at = float("-inf")
 
     def available(self) -> bool:
-        """False during a rest, and while an operation is overdue. The first use after that is the probe."""
+        """False during a rest, and while an operation is overdue. The first use after that tests the tier again."""
         with self._lock:
             return self._rest_until <= time.monotonic() < min(self._due, default=float("inf"))
 
@@ -71,7 +71,7 @@ class Health:
                 self._due.remove(due)
 
     def blame(self) -> None:
-        """A job has missed its deadline while it waited for the tier, though each operation may have been in time."""
+        """Rest the tier because a job missed its deadline there, even if each single operation was in time."""
         self._fail("a request missed its deadline", _FAILURES_BEFORE_REST)
 
     def _fail(self, cause: str, weight: int) -> None:

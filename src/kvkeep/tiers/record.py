@@ -38,10 +38,14 @@ class RecordError(Exception):
 
 
 class MissingRecordError(RecordError):
+    """The record is no longer in its tier."""
+
     kind = "missing"
 
 
 class NewerFormatError(RecordError):
+    """A later version of kvkeep wrote the record. It is neither read nor deleted."""
+
     kind = "newer_format"
 
 
@@ -60,7 +64,7 @@ class Header:
 
 
 def encode(header: Header, payload: Bytes) -> bytes:
-    """The bytes that precede `payload`, which is the chunk padded to the alignment."""
+    """Serialise the header, with the checksum. `payload` is the chunk, padded to the alignment."""
     head = _blank_head(header)
     head[_CHECKSUM] = _checksum(bytes(head), [payload.data])
     return bytes(head)

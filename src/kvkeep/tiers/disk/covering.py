@@ -11,11 +11,14 @@ _FIRST_BATCH = 32
 
 
 def covering(index: Index, part: str, keys: Sequence[Key]) -> list[Piece[Ref]]:
+    """Split a run of pages into pieces, each with the record that holds it, or with None for a hole."""
     return cover(range(len(keys)), _Pointers(index, part, keys).find)
 
 
 class _Pointers:
-    """Reads ahead of a backward walk, guessing that each step is as long as the last. Good guesses double the batch."""
+    """Prefetches pointers for `cover`, which walks backwards. It assumes that records are equally long, and doubles
+    its batch while that holds.
+    """
 
     def __init__(self, index: Index, part: str, keys: Sequence[Key]) -> None:
         self._index, self._part, self._keys = index, part, keys

@@ -17,12 +17,14 @@ _PAGE = 4096
 _CACHE_PAGES = 8192
 """For each connection, at most. It holds the pointers of about 100,000 chunks."""
 _DAMAGE = {sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR, sqlite3.SQLITE_CONSTRAINT}
-_NONSENSE = (TypeError, ValueError, AttributeError, LookupError, ArithmeticError, MemoryError)
+_BAD_VALUES = (TypeError, ValueError, AttributeError, LookupError, ArithmeticError, MemoryError)
 """SQLite has no checksums, so damage can also come back as a value of any type and size."""
 
 
 @dataclass
 class _Link:
+    """One connection, its lock, and the inode of the file that it has open."""
+
     lock: threading.Lock = field(default_factory=threading.Lock)
     connection: sqlite3.Connection | None = None
     inode: int | None = None
@@ -34,7 +36,7 @@ class _Link:
 
 
 class Database:
-    """One connection for lookups and one for changes, so that a lookup never waits for a write."""
+    """Opens transactions on the index. Reads have a connection of their own, so a lookup never waits for a write."""
 
     def __init__(self, folder: Folder, cap: int, timeout: float) -> None:
         self._folder = folder
@@ -46,6 +48,7 @@ class Database:
         """Cleared whenever the index may not match the files. Whoever compares them sets it."""
 
     def reading(self) -> contextlib.AbstractContextManager[Index]:
+        """A read-only transaction."""
         return self._transaction(self._reader, "BEGIN")
 
     def writing(self) -> contextlib.AbstractContextManager[Index]:
@@ -86,7 +89,7 @@ class Database:
                 self._connect(link)
             assert link.connection is not None
             yield link.connection
-        except (sqlite3.Error, *_NONSENSE) as error:
+        except (sqlite3.Error, *_BAD_VALUES) as error:
             code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT)
             if code & 0xFF in _DAMAGE or code == sqlite3.SQLITE_READONLY:  # One byte of its header can say that.
                 self._discard(link, error)

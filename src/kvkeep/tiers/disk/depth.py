@@ -13,13 +13,15 @@ _BYTES = 64 << 20
 
 
 class Depth:
+    """Limits the queue depth, in bytes, of a disk's reads or of its writes."""
+
     def __init__(self) -> None:
         self._queued = 0
         self._changed = threading.Condition(threading.Lock())
 
     @contextlib.contextmanager
     def slot(self, size: int) -> Iterator[None]:
-        """Wrap a transfer. It waits only for other transfers, as it would inside the disk."""
+        """Wrap a transfer of `size` bytes. It waits until the queue has room."""
         with self._changed:
             self._changed.wait_for(lambda: self._queued < _BYTES)
             self._add(size)

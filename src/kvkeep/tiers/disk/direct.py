@@ -25,6 +25,7 @@ def read_into(fd: int, buffer: Bytes) -> int:
 
 
 def write_all(fd: int, buffers: Sequence[Bytes]) -> None:
+    """Write the buffers from the start of a file, or raise an OSError."""
     if _transfer(fd, os.pwritev, buffers) < sum(map(len, buffers)):
         raise OSError(errno.EIO, "the file system accepted no more bytes")
 

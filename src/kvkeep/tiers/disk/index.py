@@ -45,20 +45,22 @@ class Standing(NamedTuple):
     """Where a record stands in the order of eviction that all processes share."""
 
     until: float
+    """When its `keep_for` ends, or 0."""
     score: int
     owner: int | None = None
-    """Whose own ranking holds it."""
+    """The process whose own eviction policy ranks it, if any."""
     parent: bytes | None = None
     """The key of the page before it, if it is useless without that."""
 
 
 class Index:
-    """One transaction. A record with no score is one of a newer format: it is counted, and never evicted."""
+    """The queries, within one transaction. A record with no score has a newer format: it is counted, never evicted."""
 
     def __init__(self, connection: sqlite3.Connection) -> None:
         self._sql = connection
 
     def find(self, part: str, keys: Sequence[Key]) -> dict[Key, tuple[Ref, int]]:
+        """For each key that has one, the record that holds its page, and the page's slot in that record."""
         return {key: (Ref(name, size), slot) for key, name, size, slot, _ in self._pointers(part, keys)}
 
     def within(self, header: Header) -> set[bytes]:
@@ -71,13 +73,14 @@ class Index:
         return self._sql.execute("SELECT 1 FROM records WHERE name = ?", (name,)).fetchone() is not None
 
     def is_foreign(self, name: bytes) -> bool:
+        """Whether a record is listed as having a newer format."""
         return self._sql.execute("SELECT 1 FROM records WHERE name = ? AND pages = 0", (name,)).fetchone() is not None
 
     def names(self) -> set[bytes]:
         return set(map(bytes.fromhex, self.hex_names()))
 
     def hex_names(self) -> list[str]:
-        """In one row, which is several times as fast as a row for each."""
+        """All records' names in hex. They come in one row, which is several times as fast as a row for each."""
         query = "SELECT lower(group_concat(hex(name), ' ')), total(typeof(name) != 'blob') FROM records"
         joined, odd = self._sql.execute(query).fetchone()
         if odd:
@@ -98,7 +101,7 @@ class Index:
         self._sql.execute("DELETE FROM records WHERE name = ?", (name,))
 
     def raise_standings(self, standings: Mapping[bytes, Standing]) -> None:
-        """A record that stands higher already keeps that, and nobody's own ranking may then evict it."""
+        """Raise standings. A record that another process has ranked higher keeps its standing, and has no owner."""
         self._sql.executemany(
             "UPDATE records SET until = max(until, ?1), score = max(score, ?2), "
             "owner = iif(owner = ?3 OR (until <= ?1 AND score <= ?2), ?3, NULL) WHERE name = ?4",
@@ -109,9 +112,11 @@ class Index:
         self._sql.executemany("UPDATE records SET score = ? WHERE name = ? AND score IS NOT NULL", scores)
 
     def expire(self, now: float) -> None:
+        """End the `keep_for` protection of records whose time has passed."""
         self._sql.execute("UPDATE records SET until = 0 WHERE until > 0 AND until <= ? AND score IS NOT NULL", (now,))
 
     def clock(self) -> int:
+        """The logical clock that scores are measured on, which all processes share."""
         return self._number("SELECT clock FROM totals")
 
     def set_clock(self, clock: int) -> None:
@@ -143,6 +148,7 @@ class Index:
         return [follower for (follower,) in self._sql.execute(query, (name,))]
 
     def ends_in(self, name: bytes, chunk: Header) -> bool:
+        """Whether a record's last page is one of the chunk's."""
         row = self._sql.execute("SELECT last FROM records WHERE name = ?", (name,)).fetchone()
         return row is not None and row[0] in _page_ids(chunk.part, chunk.keys)
 
@@ -161,6 +167,7 @@ class Index:
         return self._number("PRAGMA page_count")
 
     def claims(self) -> set[bytes]:
+        """The names of the records that are being written, whose room is reserved."""
         return {name for (name,) in self._sql.execute("SELECT name FROM claims")}
 
     def claim(self, ref: Ref) -> None:

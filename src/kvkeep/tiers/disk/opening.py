@@ -19,7 +19,7 @@ _MIN_LOCK_SECONDS = 2.0
 
 
 def open_disk(settings: Settings) -> DiskTier | None:
-    """A folder that cannot be used is an error if it was asked for, and a warning if it is only the default."""
+    """Open the disk tier. An unusable folder is an error if it was asked for, and a warning if it is the default."""
     if settings.folder is None:
         return None
     folder = Folder(settings.folder)
@@ -42,6 +42,7 @@ def open_disk(settings: Settings) -> DiskTier | None:
 
 
 def _prepare(folder: Folder) -> str | None:
+    """Create the folder. Returns what is wrong with it, if it cannot be used."""
     if kind := network_filesystem(folder.root):
         return f"is on a network file system ({kind}), where the index's locks are unsafe"
     try:
@@ -55,6 +56,7 @@ def _prepare(folder: Folder) -> str | None:
 
 
 def _settle_cap(folder: Folder, explicit: int | None, timeout: float) -> int:
+    """The cap to use: the setting, else the folder's own, else a tenth of the free space. It is recorded there."""
     cap = explicit or max(shutil.disk_usage(nearest_existing(folder.root)).free // 10, MIN_DISK_SIZE)
     try:
         with folder.locked(timeout):

@@ -1,4 +1,4 @@
-"""Bring the index in step with the files, which are the truth."""
+"""Repair the index after a crash or a loss, from the record files, which are the truth."""
 
 import errno
 import os
