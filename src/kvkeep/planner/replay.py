@@ -2,11 +2,11 @@
 
 import itertools
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from kvkeep.eviction import POLICIES
 from kvkeep.eviction.ranking import Ranking
-from kvkeep.eviction.tables import Names
+from kvkeep.eviction.tables import Rows
 from kvkeep.eviction.use import Use
 from kvkeep.planner.optimal import Future
 
@@ -37,23 +37,30 @@ class _Cache:
     def __init__(self, policy: str, blocks: int) -> None:
         capacity = blocks * _BLOCK_BYTES
         self._ranking = Ranking(POLICIES[policy](capacity), capacity)
-        self._names: Names[Hashable] = Names(reserved=1)
+        self._rows = Rows(reserved=1)
+        self._row_of: dict[Hashable, int] = {}
+        self._block_of: dict[int, Hashable] = {}
+        """Plain dictionaries are faster than `Names`, and a replay may pause."""
         self._blocks = blocks
         self._ids = itertools.count()
         self.hits = 0
 
     def serve(self, chains: Iterable[Sequence[Hashable]]) -> None:
-        ranking, names = self._ranking, self._names
+        ranking, row_of, block_of = self._ranking, self._row_of, self._block_of
         for chain in chains:
-            found: list[Any] = names.find(chain)
-            hits = found.index(None) if None in found else len(found)
+            hits = len(list(itertools.takewhile(row_of.__contains__, chain)))
             self.hits += hits
-            found[hits:] = names.add(chain[hits:])
-            if dropped := ranking.note(Use(next(self._ids), _BLOCK_BYTES, chain), found, range(len(chain))):
-                ranking.sink(filter(None, names.find(dropped)), ranking.clock)
+            new = list(dict.fromkeys(itertools.filterfalse(row_of.__contains__, chain[hits:])))
+            block_of.update(zip(rows := self._rows.take(len(new)), new, strict=True))
+            row_of.update(zip(new, rows, strict=True))
+            use = Use(next(self._ids), _BLOCK_BYTES, chain)
+            if dropped := ranking.note(use, list(map(row_of.__getitem__, chain)), range(len(chain))):
+                ranking.sink(filter(None, map(row_of.get, dropped)), ranking.clock)
             while victims := ranking.lowest(max(ranking.count - self._blocks, 0)):
                 ranking.remove(victims)
-                names.drop(victims)
+                self._rows.free.extend(victims)
+                for row in victims:
+                    del row_of[block_of[row]]
 
 
 def replay(
