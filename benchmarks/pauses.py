@@ -14,7 +14,7 @@ import time
 from kvkeep import Full, Group, Keys, Layout, Span
 from kvkeep.core.extents import ALIGN
 from kvkeep.eviction import DEFAULT_POLICY, POLICIES
-from kvkeep.eviction.use import Use
+from kvkeep.eviction.policy import Use
 from kvkeep.store.jobs import Ended, Filled, Loaded, Released
 from kvkeep.store.metrics.stats import Tally
 from kvkeep.store.planning.manager import Manager

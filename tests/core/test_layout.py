@@ -1,7 +1,7 @@
 import pytest
 
 from kvkeep import Full, Group, Layout, SettingsError, State, Window
-from kvkeep.core.index import cover
+from kvkeep.core.cover import cover
 from kvkeep.core.placement import Span, cells, place
 from tests.support.engine import HYBRID
 

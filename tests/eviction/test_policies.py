@@ -9,9 +9,9 @@ import pytest
 
 from benchmarks import traffic
 from kvkeep.eviction import POLICIES
+from kvkeep.eviction.columns import Names
+from kvkeep.eviction.policy import Use
 from kvkeep.eviction.ranking import PRIORITY_CAPACITIES, Ranking
-from kvkeep.eviction.tables import Names
-from kvkeep.eviction.use import Use
 from kvkeep.planner import replay
 
 SIZE = 4096

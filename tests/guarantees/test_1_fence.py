@@ -51,7 +51,7 @@ def test_twin_an_unfenced_load_is_overwritten(store, monkeypatch):
 def test_twin_the_state_machine_notices(monkeypatch):
     switch_off(monkeypatch)
     with pytest.raises(AssertionError, match="wrong bytes"):
-        run_machine(shrink=False)
+        run_machine(examples=1000, shrink=False)
 
 
 @pytest.mark.parametrize("fence", [{}, {"fence": None}])

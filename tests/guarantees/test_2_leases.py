@@ -116,7 +116,7 @@ def test_twin_the_state_machine_notices_entries_that_are_visible_early(monkeypat
     cover = RamIndex.cover
     monkeypatch.setattr(RamIndex, "cover", lambda *args, **_: cover(*args, pending=True))
     with pytest.raises(AssertionError, match="wrong bytes"):
-        run_machine(shrink=False)
+        run_machine(examples=1000, shrink=False)
 
 
 def test_a_lease_is_released_once():

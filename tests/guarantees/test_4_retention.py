@@ -60,7 +60,7 @@ def test_twin_a_commit_that_does_not_reconcile_leaks_pages(monkeypatch):
 def test_twin_the_state_machine_notices(monkeypatch):
     switch_off(monkeypatch)
     with pytest.raises(AssertionError, match="exactly what its retention needs"):
-        run_paged_machine(shrink=False)
+        run_paged_machine(1000, shrink=False)
 
 
 @pytest.mark.parametrize("commits", [400, pytest.param(160_001, marks=pytest.mark.slow)])

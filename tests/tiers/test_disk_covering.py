@@ -5,10 +5,9 @@ import sqlite3
 from hypothesis import given
 from hypothesis import strategies as st
 
+from kvkeep.core.cover import cover
 from kvkeep.core.digests import digest
-from kvkeep.core.index import cover
-from kvkeep.tiers.disk.covering import covering
-from kvkeep.tiers.disk.index import SCHEMA, Index, Standing
+from kvkeep.tiers.disk.index import SCHEMA, Index, Standing, covering
 from kvkeep.tiers.record import Header
 
 KEYS = [digest(str(page)) for page in range(4000)]

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from kvkeep.tiers.disk.depth import Depth
+from kvkeep.tiers.disk.direct import Depth
 
 MIB = 1 << 20
 

@@ -9,8 +9,7 @@ import pytest
 
 from kvkeep import Store, operations
 from kvkeep.tiers.disk import tier
-from kvkeep.tiers.disk.folder import Folder
-from kvkeep.tiers.disk.recycling import take_over
+from kvkeep.tiers.disk.folder import Folder, take_over
 from tests.support.engine import LARGE, Engine, sequence
 from tests.support.faults import folder_bytes, records
 

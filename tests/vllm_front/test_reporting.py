@@ -5,6 +5,7 @@ from vllm.config import KVEventsConfig
 from vllm.distributed.kv_events import BlockRemoved, BlockStored
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorLogging
 
+from kvkeep.core.keys import split_keys
 from tests.vllm_front.engines import prompt
 from tests.vllm_front.rig import GROUPS, Rig
 
@@ -50,8 +51,9 @@ def test_events_follow_ram_through_branches_evictions_and_a_reset(config, groups
     with Rig(config, groups, change=publish, ram="48KiB") as rig:
         for seed in range(8):
             rig.ask(prompt(90) + prompt(30, seed), new=30)
-            in_ram = rig.scheduler.connector._scheduler._manager._ram._pointers
-            assert len(routers_view(rig)) == sum(map(len, in_ram.values())) > 0
+            ram = rig.scheduler.connector._scheduler._manager.ram
+            in_ram = {(ram._group[at], key) for at in ram.entries() for key in split_keys(ram.keys(at))}
+            assert len(routers_view(rig)) == len(in_ram) > 0
         assert rig.counts["evictions/ram"]
         rig.scheduler.reset_prefix_cache(reset_connector=True)
         rig.step()

@@ -43,6 +43,8 @@ class Timeline:
 
 
 class SimulatedStream:
+    """A queue of work that runs only when someone waits for it."""
+
     def __init__(self, timeline: Timeline) -> None:
         self._timeline = timeline
 
@@ -115,6 +117,8 @@ class SimulatedDevice:
 
 @dataclass(frozen=True)
 class SimulatedFence:
+    """A mark on the compute stream. Waiting for it runs the streams until it is reached."""
+
     device: SimulatedDevice
     reached: threading.Event
 

@@ -17,10 +17,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kvkeep.eviction.columns import view
 from kvkeep.eviction.history import HAS_BODY, HAS_TAIL, SHARED, History, Taken
 from kvkeep.eviction.policy import UNKNOWN, Forecast, Part, Policy
 from kvkeep.eviction.survival import BINS, DOUBT, Floats, Ints, hazards, worth_table, worths_at
-from kvkeep.eviction.tables import view
 
 _MEMORIES = np.array([8192, 256])
 """Requests after which an observation counts half: in the lasting memory, and in the recent one."""
@@ -53,6 +53,8 @@ class _Piece(NamedTuple):
 
 
 class Adaptive(Policy):
+    """The default policy: it learns from the traffic which kinds of block come back, and when."""
+
     learns = True
 
     def __init__(self, capacity: int) -> None:

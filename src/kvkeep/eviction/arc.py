@@ -5,8 +5,8 @@ Its order is no fixed score, so it keeps a directory of its own and tells the ti
 
 from collections.abc import Hashable, Sequence
 
+from kvkeep.eviction.columns import Names, Rows
 from kvkeep.eviction.policy import Forecast, Policy
-from kvkeep.eviction.tables import Names, Rows
 
 _ONCE, _OFTEN, _ONCE_GHOSTS, _OFTEN_GHOSTS = _LISTS = range(1, 5)
 
@@ -33,6 +33,8 @@ class _Lists:
 
 
 class Arc(Policy):
+    """The adaptive replacement cache, which balances blocks seen once against blocks seen again."""
+
     drops = True
 
     def __init__(self, capacity: int) -> None:

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kvkeep.eviction.columns import MASK, shards, view
 from kvkeep.eviction.survival import BINS, Floats, Ints, age_bin, exposure
-from kvkeep.eviction.tables import MASK, shards, view
 
 _CAPACITIES = 32
 """A tight tier does best by keeping few blocks for long, so it has to see reuse that comes long after its turnover."""

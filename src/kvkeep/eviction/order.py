@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kvkeep.eviction.columns import MASK, Rows, shards, view
 from kvkeep.eviction.policy import UNKNOWN, Policy
 from kvkeep.eviction.survival import Ints
-from kvkeep.eviction.tables import MASK, Rows, shards, view
 
 OVER = -1 << 10
 """A level below every priority."""

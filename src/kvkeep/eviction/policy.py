@@ -6,6 +6,7 @@ least recently used. Ages are on the tier's clock, which counts bytes of traffic
 """
 
 import base64
+import math
 import zlib
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
@@ -21,12 +22,16 @@ _MAX_LEARNT_BYTES = 1 << 20
 
 
 class Part(NamedTuple):
+    """A stretch of a request's blocks, from `start` on, that are of one kind."""
+
     start: int
     kind: int = UNKNOWN
     worth: float = 0.0
 
 
 class Forecast(NamedTuple):
+    """A policy's answer for one request."""
+
     ticks: int
     """How far the request moves the clock."""
     parts: Sequence[Part] = (Part(0),)
@@ -75,3 +80,25 @@ def from_text(text: str | None) -> bytes:
     except (ValueError, zlib.error):
         return b""
     return learnt if stream.eof else b""
+
+
+class Use(NamedTuple):
+    """One load or save of a request, as plain data. A block is one whole cell of the chunk grid, in all groups."""
+
+    request: int
+    size: int
+    """Bytes that a block takes."""
+    chain: Sequence[Hashable] | None
+    """The names of the prompt's blocks. None if only new chunks are listed, without their prefix."""
+    places: Sequence[int] = ()
+    """For each chunk of the job, ascending: the position of its block. Those that only a branch needs come last."""
+    parents: Sequence[bytes | None] = ()
+    """For each chunk of full attention, the name of the block before it."""
+    level: int = 0
+    """The priority, less the default."""
+    now: float = 0.0
+    until: float = 0.0
+    """The time until which to keep the first `kept_blocks` blocks, in seconds since the epoch."""
+    kept_blocks: float = math.inf
+    stores: bool = True
+    is_over: bool = False

@@ -8,8 +8,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
 
 from kvkeep.eviction.order import Order, Run
-from kvkeep.eviction.policy import Policy
-from kvkeep.eviction.use import Use
+from kvkeep.eviction.policy import Policy, Use
 
 R = TypeVar("R", bound=Hashable)
 

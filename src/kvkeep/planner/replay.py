@@ -5,9 +5,9 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 from kvkeep.eviction import POLICIES
+from kvkeep.eviction.columns import Rows
+from kvkeep.eviction.policy import Use
 from kvkeep.eviction.ranking import Ranking
-from kvkeep.eviction.tables import Rows
-from kvkeep.eviction.use import Use
 from kvkeep.planner.optimal import Future
 
 OPTIMAL = "optimal"
@@ -19,6 +19,8 @@ _BATCH = 64
 
 
 class Outcome(NamedTuple):
+    """The result of replaying a trace with one policy and one size."""
+
     policy: str
     blocks: int
     """The size of the cache."""

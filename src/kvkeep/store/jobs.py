@@ -14,7 +14,7 @@ from typing import NamedTuple, NewType, TypeVar
 from kvkeep.core.hits import Present
 from kvkeep.core.keys import Key, split_keys
 from kvkeep.core.placement import Placement, Span, place
-from kvkeep.eviction.use import Use
+from kvkeep.eviction.policy import Use
 from kvkeep.store.metrics.stats import Tally
 
 JobId = NewType("JobId", int)
@@ -62,6 +62,8 @@ class RamRead(NamedTuple):
 
 
 class TierRead(NamedTuple):
+    """Pages to fill from the tiers below RAM, with their keys."""
+
     keys: tuple[Key, ...]
     span: Span
 
@@ -83,6 +85,8 @@ class Keep(NamedTuple):
 
 @dataclass(frozen=True)
 class LookupJob:
+    """Find out which pages of these chunks the tiers below RAM have, within `seconds`."""
+
     id: JobId
     seconds: float
     chunks: tuple[Chunk, ...]
@@ -90,6 +94,8 @@ class LookupJob:
 
 @dataclass(frozen=True)
 class LoadJob:
+    """Fill device pages, within `seconds`."""
+
     id: JobId
     seconds: float
     from_ram: tuple[RamRead, ...]
@@ -102,6 +108,8 @@ class LoadJob:
 
 @dataclass(frozen=True)
 class SaveJob:
+    """Keep these chunks in every tier that lacks them, within `seconds`."""
+
     id: JobId
     seconds: float
     chunks: tuple[Chunks, ...]

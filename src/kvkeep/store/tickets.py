@@ -10,6 +10,8 @@ from kvkeep.store.jobs import JobId
 
 @dataclass(eq=False)
 class Ticket:
+    """The state of one job."""
+
     id: JobId
     seconds: float = 0.0
     """How long the job may take."""
@@ -20,6 +22,8 @@ class Ticket:
 
 @dataclass(eq=False)
 class Lookup(Ticket):
+    """A lookup, and its answer once it is `done`."""
+
     tokens: int = 0
     """The longest reusable length. It is a forecast and holds no lease: a load may still miss."""
     is_early: bool = False
@@ -30,6 +34,8 @@ class Lookup(Ticket):
 
 @dataclass(eq=False)
 class Load(Ticket):
+    """A load. Use its pages only when it is `done` and `complete`."""
+
     complete: bool = False
     """Whether every page arrived, on every rank. The bytes of a page that did not are undefined."""
     present: list[Present] = field(default_factory=list)
@@ -46,6 +52,8 @@ class Load(Ticket):
 
 @dataclass(eq=False)
 class Save(Ticket):
+    """A save. It is `done` when the device pages are free, which may be before the tiers have them."""
+
     size: int = 0
     """Bytes that it may copy from the device."""
     sources: list[Span] = field(default_factory=list)

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
-from kvkeep.core.index import Piece
+from kvkeep.core.cover import Piece
 from kvkeep.core.keys import Key
-from kvkeep.eviction.use import Use
+from kvkeep.eviction.policy import Use
 from kvkeep.host.memory import Bytes
 from kvkeep.tiers.record import Header
 

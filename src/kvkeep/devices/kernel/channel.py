@@ -22,6 +22,8 @@ STAGED_PROGRAMS = 1 << 16
 
 
 class Dma(NamedTuple):
+    """One copy between host memory and a lane's staging."""
+
     host: int
     staged: int
     """The offset in staging."""
@@ -78,5 +80,7 @@ class Channel:
 
 
 class Channels(NamedTuple):
+    """Both directions of one device."""
+
     to_host: Channel
     to_device: Channel

@@ -22,7 +22,8 @@ class Publisher:
         self._layout = layout
         self._hash_tokens = hash_tokens
         self._expected: dict[Save, tuple[Any, dict[tuple[int, Key], int]]] = {}
-        self._hashes: dict[tuple[int, Key], Any] = {}
+        self._hashes: list[dict[Key, Any]] = [{} for _ in layout.groups]
+        """By group. The garbage collector skips a dictionary of bytes and numbers."""
         self._events: list[Any] = []
 
     def expect(self, save: Save, request: Any, keys: Keys, spans: Sequence[Span]) -> None:
@@ -40,7 +41,7 @@ class Publisher:
             if stored:
                 self._events += self._stored(group, keys)
             else:
-                hashes = [self._hashes.pop((group, key)) for key in keys]
+                hashes = [self._hashes[group].pop(key) for key in keys]
                 self._events.append(BlockRemoved(block_hashes=hashes, medium=MEDIUM_CPU, group_idx=group))
         self._ram_events.clear()
         self._expected = {save: source for save, source in self._expected.items() if not save.visible}
@@ -59,7 +60,7 @@ class Publisher:
         def hash_of(page: int) -> Any:
             return maybe_convert_block_hash(request.block_hashes[(page + 1) * size // self._hash_tokens - 1])
 
-        self._hashes.update(((group, key), hash_of(pages[group, key])) for key in keys)
+        self._hashes[group].update((key, hash_of(pages[group, key])) for key in keys)
         for _, members in groupby(enumerate(pages[group, key] for key in keys), lambda pair: pair[1] - pair[0]):
             run = [page for _, page in members]
             extras = [generate_block_hash_extra_keys(request, page * size, (page + 1) * size, 0)[0] for page in run]

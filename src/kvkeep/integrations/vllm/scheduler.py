@@ -19,8 +19,8 @@ from kvkeep.integrations.vllm.events import Publisher
 from kvkeep.integrations.vllm.handoff import Handoff
 from kvkeep.integrations.vllm.messages import Handshake, Orders
 from kvkeep.integrations.vllm.metrics import Meter
-from kvkeep.integrations.vllm.replicas import local_replicas
 from kvkeep.integrations.vllm.request_state import RequestState, start_request, transfer_params
+from kvkeep.integrations.vllm.support import local_replicas
 from kvkeep.settings import Settings
 from kvkeep.store import assembly
 from kvkeep.store.jobs import Released, Result

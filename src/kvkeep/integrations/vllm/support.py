@@ -1,6 +1,10 @@
-"""Which vLLM set-ups kvkeep understands, and what their cache groups need to continue. The rest is refused by name."""
+"""Read vLLM's set-up: its replicas, and what its cache groups need to continue. What is unknown is refused by name."""
 
+import contextlib
 import logging
+import os
+import re
+from pathlib import Path
 from typing import Any
 
 import vllm
@@ -11,6 +15,7 @@ from kvkeep.errors import UnsupportedError
 from kvkeep.integrations.vllm.config import VLLM_VERSION
 
 log = logging.getLogger("kvkeep")
+_TITLE = re.compile(rb"\w+::EngineCore_DP\d+")
 
 
 def check_config(config: Any) -> None:
@@ -67,3 +72,22 @@ def _retention(spec: Any) -> Retention:
             )
         return State()
     raise UnsupportedError(f"kvkeep does not support the cache spec {kind.__name__}")
+
+
+def local_replicas(parallel: Any) -> int:
+    """How many data-parallel replicas share this host. Call it in the scheduler's process, or in a worker of that.
+
+    vLLM tells each replica of a dense model that it is alone. They are started together, by one parent, under
+    numbered titles, so they are counted there.
+    """
+    launcher = _launcher(Path("/proc/self")) or _launcher(Path(f"/proc/{os.getppid()}"))
+    siblings = sum(_launcher(process) == launcher for process in Path("/proc").glob("[0-9]*")) if launcher else 0
+    return max(int(parallel.data_parallel_size_local), siblings, 1)
+
+
+def _launcher(process: Path) -> int | None:
+    """The id of a process's parent, if the process is a replica."""
+    with contextlib.suppress(OSError):  # It may have ended.
+        if _TITLE.match((process / "cmdline").read_bytes()):
+            return int((process / "stat").read_bytes().rpartition(b")")[2].split()[1])
+    return None

@@ -16,6 +16,8 @@ _REMEMBERED_CHUNKS = 1 << 15
 
 
 class Counters:
+    """Keeps the store's `Stats`, and remembers what became of recent chunks."""
+
     def __init__(self) -> None:
         self.stats = Stats()
         self._recent: dict[Key, str] = {}

@@ -14,6 +14,8 @@ _FAMILIES = {"counter": CounterMetricFamily, "gauge": GaugeMetricFamily, "histog
 
 
 class Counting(Protocol):
+    """Anything that has the store's counters."""
+
     def stats(self) -> Stats: ...
 
 

@@ -9,6 +9,8 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 
 class Metric(NamedTuple):
+    """How one field of `Stats` is exported."""
+
     kind: Literal["counter", "gauge", "histogram"]
     text: str
     label: str | None = None

@@ -11,7 +11,7 @@ from kvkeep.core.keys import Key, Keys, page_key
 from kvkeep.core.layout import Layout
 from kvkeep.core.placement import Span, cells
 from kvkeep.core.retention import Full
-from kvkeep.eviction.use import Use
+from kvkeep.eviction.policy import Use
 from kvkeep.store.jobs import Chunks
 
 Witness = Callable[[Sequence[Key], int, int], None]

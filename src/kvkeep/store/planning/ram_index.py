@@ -1,6 +1,6 @@
 """Which chunks the RAM tier holds, where, and who is using them.
 
-A chunk is an entry: a row in a table, with no object of its own (`eviction/tables.py` says why). It is found by the key
+A chunk is an entry: a row of arrays, with no object of its own (`eviction/columns.py` says why). It is found by the key
 of its first page. Only entries that share a page, as where sequences branch inside a chunk, are found by every page.
 """
 
@@ -9,14 +9,13 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import chain, islice, pairwise
 from typing import NamedTuple, cast
 
+from kvkeep.core.cover import cover
 from kvkeep.core.extents import Extents, aligned
-from kvkeep.core.index import cover
 from kvkeep.core.keys import KEY_BYTES, Key, Keys, page_key, split_keys
+from kvkeep.eviction.columns import MASK, Rows, RowsByDigest, shards
 from kvkeep.eviction.order import OVER
-from kvkeep.eviction.policy import Policy
+from kvkeep.eviction.policy import Policy, Use
 from kvkeep.eviction.ranking import Ranking, unshared, with_followers
-from kvkeep.eviction.tables import MASK, Rows, RowsByDigest, shards
-from kvkeep.eviction.use import Use
 from kvkeep.store.jobs import Chunks, by_place
 
 _GONE, _PENDING, _COMPLETE = range(3)

@@ -23,6 +23,8 @@ _Gone = frozenset[Ref]
 
 
 class LoadTask(CopyTask):
+    """Runs one `LoadJob`, and reports the pages that have arrived."""
+
     def __init__(self, rank: Resources, job: LoadJob, fence: Fence, report: Callable[[Result], None]) -> None:
         super().__init__(rank, job.seconds, fence, report)
         self._job = job

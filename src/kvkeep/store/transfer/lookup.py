@@ -17,6 +17,8 @@ _MOST_LOCATED = 1 << 15
 
 
 class LookupTask(Task):
+    """Runs one `LookupJob`, and notes where each record is, for the load that follows."""
+
     def __init__(self, rank: Resources, job: LookupJob, report: Callable[[Result], None]) -> None:
         super().__init__(rank, job.seconds, report)
         self._job = job

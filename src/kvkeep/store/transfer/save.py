@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from kvkeep.core.extents import aligned
 from kvkeep.core.placement import Placement
 from kvkeep.devices.base import Fence, Move
-from kvkeep.eviction.use import Use
+from kvkeep.eviction.policy import Use
 from kvkeep.host.memory import PIECE, Bytes
 from kvkeep.store.jobs import Ended, Filled, Keep, Released, Result, SaveJob, unpack
 from kvkeep.store.transfer.copy_guard import CopyGuard

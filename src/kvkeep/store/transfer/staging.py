@@ -14,6 +14,8 @@ _SIZE = 128 << 20
 
 
 class Staging:
+    """One buffer, lent in parts to the threads of one direction of one tier."""
+
     def __init__(self, pinning: Pinning) -> None:
         self._pinning = pinning
         self._memory = HostMemory(_SIZE, pinning)

@@ -1,13 +1,17 @@
 """Whole-file reads and writes that bypass the page cache where the file system allows it."""
 
+import contextlib
 import errno
 import fcntl
 import os
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 
 from kvkeep.host.memory import Bytes
 
 _DIRECT: int = getattr(os, "O_DIRECT", 0)
+_BYTES = 64 << 20
+"""More than 25 GB/s move in 2 ms, so even an array of fast disks stays busy."""
 
 
 def bypass_cache(fd: int) -> bool:
@@ -51,3 +55,32 @@ def _transfer(fd: int, call: Callable[[int, list[memoryview], int], int], buffer
         if moved:
             left[0] = left[0][moved:]
     return done
+
+
+class Depth:
+    """Limits the queue depth, in bytes, of a disk's reads or of its writes.
+
+    Large transfers that are queued together also end together: the processor idles until then, and the disk afterwards.
+    With a bound, the next ones start while the last ones are checked and copied.
+    """
+
+    def __init__(self) -> None:
+        self._queued = 0
+        self._changed = threading.Condition(threading.Lock())
+
+    @contextlib.contextmanager
+    def slot(self, size: int) -> Iterator[None]:
+        """Wrap a transfer of `size` bytes. It waits until the queue has room."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._queued < _BYTES)
+            self._add(size)
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._add(-size)
+
+    def _add(self, size: int) -> None:
+        self._queued += size
+        if self._queued < _BYTES:
+            self._changed.notify()  # Whoever wakes passes it on.

@@ -11,6 +11,7 @@ import errno
 import fcntl
 import os
 import re
+import signal
 import stat
 import time
 from collections.abc import Iterator
@@ -22,6 +23,7 @@ _RECORD = re.compile(r"([0-9a-f]{32})\.safetensors")
 _PARTIAL = re.compile(r"([0-9a-f]{32})\.part")
 _CAP = re.compile(rb"[1-9]\d{6,18}\r?\n")
 _BLOCK = 1 << 20
+_PRIVATE_FILE = stat.S_IFREG | 0o600
 
 
 class Folder:
@@ -157,3 +159,31 @@ def _blocks(fd: int, start: int, stop: int) -> Iterator[bytes]:
     for offset in range(start, stop, _BLOCK):
         yield os.pread(fd, _BLOCK, offset)
     os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)  # A scan must not push the host's files out of memory.
+
+
+def take_over(record: str, partial: str, size: int) -> int | None:
+    """Turn a record's file into a locked partial file of `size` bytes, and return its descriptor.
+
+    Freeing a file's blocks and finding others can take as long as the write.
+    If anybody could see its bytes change, or it does not fit, it is deleted instead.
+    """
+    with contextlib.suppress(OSError), contextlib.ExitStack() as cleanup:
+        found = os.lstat(record)
+        if (found.st_mode, found.st_uid, found.st_nlink, found.st_size) == (_PRIVATE_FILE, os.geteuid(), 1, size):
+            os.rename(record, partial)
+            cleanup.callback(remove, partial)
+            fd = os.open(partial, os.O_WRONLY)
+            cleanup.callback(os.close, fd)
+            _check_not_open_elsewhere(fd)
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            cleanup.pop_all()
+            return fd
+    remove(record)
+    return None
+
+
+def _check_not_open_elsewhere(fd: int) -> None:
+    """The kernel grants a write lease only to a file's sole user."""
+    fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGURG)  # A contested lease sends a signal. This one is ignored by default.
+    fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+    fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_UNLCK)

@@ -4,6 +4,7 @@ import sqlite3
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from kvkeep.core.cover import Piece, cover
 from kvkeep.core.keys import Key, digest
 from kvkeep.tiers.base import Ref
 from kvkeep.tiers.record import Header
@@ -39,6 +40,7 @@ _IS_SOUND = (
     "AND typeof(name) = 'blob' AND typeof(size) = 'integer' AND size BETWEEN 1 AND 1 << 40"
 )
 """SQLite has no checksums. A pointer that is damaged counts as absent, so the next save replaces it."""
+_FIRST_BATCH = 32
 
 
 class Standing(NamedTuple):
@@ -214,3 +216,33 @@ def _page_ids(part: str, keys: Sequence[Key]) -> list[int]:
     """64 bits keep the index small. A collision is only a miss, since a read compares the whole keys."""
     mask = int.from_bytes(digest(part)[:8], "little", signed=True)
     return [int.from_bytes(key[:8], "little", signed=True) ^ mask for key in keys]
+
+
+def covering(index: Index, part: str, keys: Sequence[Key]) -> list[Piece[Ref]]:
+    """Split a run of pages into pieces, each with the record that holds it, or with None for a hole.
+
+    It reads about one pointer for each record, not one for each page.
+    """
+    return cover(range(len(keys)), _Pointers(index, part, keys).find)
+
+
+class _Pointers:
+    """Prefetches pointers for `cover`, which walks backwards. It assumes that records are equally long, and doubles
+    its batch while that holds.
+    """
+
+    def __init__(self, index: Index, part: str, keys: Sequence[Key]) -> None:
+        self._index, self._part, self._keys = index, part, keys
+        self._read: dict[int, tuple[Ref, int] | None] = {}
+        self._step, self._batch = 1, _FIRST_BATCH
+
+    def find(self, page: int) -> tuple[Ref, int] | None:
+        if page not in self._read:
+            pages = range(page, -1, -self._step)[: self._batch]
+            keys = [self._keys[at] for at in pages]
+            self._read = dict(zip(pages, map(self._index.find(self._part, keys).get, keys), strict=True))
+            self._batch *= 2
+        found = self._read[page]
+        if (step := found[1] + 1 if found else 1) != self._step:
+            self._step, self._batch = step, _FIRST_BATCH
+        return found

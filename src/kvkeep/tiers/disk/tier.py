@@ -19,19 +19,15 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from kvkeep.core.index import Piece
-from kvkeep.eviction.policy import Policy
-from kvkeep.eviction.use import Use
+from kvkeep.core.cover import Piece
+from kvkeep.eviction.policy import Policy, Use
 from kvkeep.host.memory import Bytes, allocate
 from kvkeep.tiers.base import Pages, Ref, Written
-from kvkeep.tiers.disk.covering import covering
 from kvkeep.tiers.disk.database import Database
-from kvkeep.tiers.disk.depth import Depth
-from kvkeep.tiers.disk.direct import read_into, write_all
-from kvkeep.tiers.disk.folder import Folder, opened, remove
-from kvkeep.tiers.disk.index import INDEX_BYTES_A_PAGE, Index, Standing
+from kvkeep.tiers.disk.direct import Depth, read_into, write_all
+from kvkeep.tiers.disk.folder import Folder, opened, remove, take_over
+from kvkeep.tiers.disk.index import INDEX_BYTES_A_PAGE, Index, Standing, covering
 from kvkeep.tiers.disk.recovery import reap, reconcile
-from kvkeep.tiers.disk.recycling import take_over
 from kvkeep.tiers.disk.victims import LEARNT, Victims
 from kvkeep.tiers.record import Header, MissingRecordError, NewerFormatError, RecordError, decode, encode, head_length
 
@@ -39,6 +35,8 @@ log = logging.getLogger("kvkeep")
 
 
 class DiskTier:
+    """Records as files in one folder, under a cap that all its processes share."""
+
     name = "disk"
     is_shared = is_degraded = False
     keeps_metadata = True

@@ -14,11 +14,10 @@ import numpy as np
 from kvkeep.core.extents import ALIGN, aligned
 from kvkeep.core.hints import MAX_PRIORITY
 from kvkeep.core.keys import Key
+from kvkeep.eviction.columns import Names
 from kvkeep.eviction.order import OVER
-from kvkeep.eviction.policy import UNKNOWN, Policy, from_text, to_text
+from kvkeep.eviction.policy import UNKNOWN, Policy, Use, from_text, to_text
 from kvkeep.eviction.ranking import Ranking, unshared, with_followers
-from kvkeep.eviction.tables import Names
-from kvkeep.eviction.use import Use
 from kvkeep.tiers.base import Ref
 from kvkeep.tiers.disk.index import INDEX_BYTES_A_PAGE, Index, Standing
 from kvkeep.tiers.record import Header

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import xxhash
 
-from kvkeep.core.index import Piece, cover
+from kvkeep.core.cover import Piece, cover
 from kvkeep.core.keys import Key, digest
-from kvkeep.eviction.use import Use
+from kvkeep.eviction.policy import Use
 from kvkeep.host.memory import Bytes
 from kvkeep.tiers.base import Pages, Ref, Written
 from kvkeep.tiers.record import FORMAT, Header, MissingRecordError, RecordError, decode, encode
