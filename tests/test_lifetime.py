@@ -12,7 +12,7 @@ import pytest
 from kvkeep import Lease, Store
 from kvkeep.tiers.disk.tier import DiskTier
 from tests.support.engine import FULL, LARGE, Engine, sequence
-from tests.support.faults import eventually, records
+from tests.support.faults import Stall, eventually, records
 
 
 def test_an_idle_store_holds_at_most_eight_threads_and_a_closed_one_none(disk, valkey, tmp_path):
@@ -35,6 +35,16 @@ def test_a_slow_lease_callback_holds_up_no_other_call():
         assert (engine.fetch(store, sequence(33)), store.wait(save, 0)) == (32, False)
         go.set()
         assert store.wait(save)
+
+
+def test_a_second_close_does_not_cut_the_first_ones_flush_short(disk, monkeypatch):
+    engine, store = Engine(FULL), Store(disk=disk, timeout=30)
+    with ThreadPoolExecutor(1) as other, Stall(monkeypatch, engine.device, "to_host"):
+        engine.start_save(store, sequence(33))
+        other.submit(store.close)
+        eventually(lambda: not store.is_open)
+        store.close()
+    assert (len(records(disk)), store.stats().dropped_saves) == (1, {})
 
 
 def test_a_load_reads_the_records_that_its_lookup_found_without_asking_again(disk, monkeypatch):
@@ -101,7 +111,7 @@ def test_after_ctrl_c_at_any_point_of_a_call_the_store_works_on_every_thread(dis
 
 @pytest.mark.usefixtures("ctrl_c")
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-@pytest.mark.parametrize(("call", "step"), [("open", 41), ("close", 13)])
+@pytest.mark.parametrize(("call", "step"), [("open", 17), ("close", 13)])
 def test_ctrl_c_while_a_store_opens_or_closes_leaves_no_thread(disk, tmp_path, call, step):
     engine, before = Engine(FULL), set(threading.enumerate())
     for point in itertools.count(0, step):

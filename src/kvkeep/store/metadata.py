@@ -8,6 +8,7 @@ from typing import cast
 
 from kvkeep.core.keys import digest
 from kvkeep.eviction.policy import from_text, to_text
+from kvkeep.host.interrupts import uninterrupted
 from kvkeep.host.threads import ThreadPool
 from kvkeep.tiers.base import MetadataTier, Tier
 
@@ -57,7 +58,8 @@ class Metadata:
                 answer = operation(tier)
             answers.put(answer)
 
-        self._worker.submit(task)
+        with uninterrupted():
+            self._worker.submit(task)
         try:
             return answers.get(timeout=self._timeout)
         except queue.Empty:

@@ -45,25 +45,28 @@ class Store:
             with explaining_extras():
                 from kvkeep.devices.copiers import require_kernel
             require_kernel()
-        self._lock = threading.Lock()
-        """Guards the manager. No engine's code runs under it."""
+        self._lock = threading.RLock()
+        """Guards the manager. No lease's callback runs under it, but a signal handler may call the store again."""
         self._submitting = threading.RLock()
         """Makes the worker get jobs in the order in which they were planned."""
         self._waiters: set[queue.SimpleQueue[None]] = set()
         self._leases: dict[JobId, Lease] = {}
         self._given_up: set[Save] = set()
         self._pid = os.getpid()
-        self._closed = self._has_threads = False
+        self._closer: int | None = None
+        """The thread that has begun to close the store."""
+        self._has_threads = False
         try:
             self._open()
         except BaseException:
+            self._closer = threading.get_ident()
             self._stop_threads()
             raise
 
     @property
     def is_open(self) -> bool:
         """False after `close`, and in a forked child, which has none of the store's threads."""
-        return not self._closed and self._pid == os.getpid()
+        return self._closer is None and self._pid == os.getpid()
 
     def lookup(self, keys: Keys, *, held: int = 0, on_device: Sequence[Present] = (), counts: bool = True) -> int:
         """The longest length from which the sequence can continue, with at least one token left to compute.
@@ -167,13 +170,14 @@ class Store:
         """Flush, then stop the threads and free the memory. A normal exit does this too."""
         try:
             if self.is_open:
-                self._closed = True
+                self._closer = threading.get_ident()
                 self.flush()
                 with self._planning():
                     if learnt := self._manager.ram.ranking.policy.export():
                         self.metadata.keep_learnt(learnt)
         finally:
-            self._stop_threads()
+            if self._closer == threading.get_ident():  # Another thread's close may still be flushing.
+                self._stop_threads()
 
     def __enter__(self) -> Self:
         return self
@@ -197,7 +201,6 @@ class Store:
 
     def _stop_threads(self) -> None:
         with uninterrupted():
-            self._closed = True
             had_threads, self._has_threads = self._has_threads, False
             if had_threads and self._pid == os.getpid():
                 atexit.unregister(self.close)
