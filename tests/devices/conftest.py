@@ -9,7 +9,7 @@ from kvkeep.devices.streams import SideStream
 def _late_streams(monkeypatch):
     """Where the accelerator's copier is given CPU tensors, its streams are simulated ones, which run late."""
     timeline = Timeline()
-    monkeypatch.setattr(accelerator, "_pipelines", {})
+    monkeypatch.setattr(accelerator, "_lanes", {})
     monkeypatch.setattr(
         accelerator,
         "SideStream",

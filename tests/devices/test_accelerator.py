@@ -11,7 +11,6 @@ from kvkeep.devices import accelerator, cuda
 from kvkeep.devices.accelerator import IndexCopier
 from kvkeep.devices.banks import stack
 from kvkeep.devices.base import Move
-from kvkeep.devices.simulated import SimulatedStream
 from kvkeep.host.memory import HostMemory, Pinning
 from tests.support.kernel import pin_without_cuda
 
@@ -101,10 +100,10 @@ def test_deterministic_mode_loads_with_no_indexed_write(rig, monkeypatch):
     assert rig.pool_is_right()
 
 
-def test_twin_without_the_waits_between_streams_chunks_are_mixed_up(monkeypatch):
-    rig = Rig("cpu", 64)
+def test_twin_with_one_staging_for_both_lanes_chunks_are_mixed_up(monkeypatch):
+    rig, shared = Rig("cpu", 64), torch.empty(1 << 16, dtype=torch.uint8)
     monkeypatch.setattr(accelerator, "STAGING_BYTES", 8)
-    monkeypatch.setattr(SimulatedStream, "wait_for", lambda *_: None)
+    monkeypatch.setattr(accelerator.Lanes, "_run_step", lambda _, step, batch, *__: step(batch, shared))
     rig.copier.to_host(rig.moves)
     assert not rig.chunks_are_right()
 

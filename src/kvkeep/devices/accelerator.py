@@ -2,14 +2,14 @@
 
 pages  --gather, two kernels a bank-->  staging [chunk, chunk, ...]  --a DMA for adjacent chunks-->  pinned memory
 
-Kernels and DMAs have a stream each, so that they overlap, and so has each direction.
+Each direction has two lanes, which take batches in turns, so that the kernels of one overlap the DMA of the other.
 """
 
 import math
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from itertools import groupby
+from itertools import cycle, groupby
 
 import numpy as np
 import torch
@@ -19,19 +19,55 @@ from kvkeep.core.placement import stripe
 from kvkeep.devices.banks import Bank
 from kvkeep.devices.base import Move
 from kvkeep.devices.cuda import dma_slices
-from kvkeep.devices.pipeline import Batch, Pipeline
 from kvkeep.devices.streams import SideStream
 from kvkeep.host.memory import Bytes
 
 STAGING_BYTES = 16 << 20
-"""Device memory for one batch of chunks. A process keeps two for each direction, and a gather needs one more."""
+"""Device memory for one batch of chunks. A process keeps two for each direction, and two more for its gathers."""
 
 _WORDS = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}
 
-_Work = Callable[[list[Move], torch.Tensor], None]
+_Step = Callable[[list[Move], torch.Tensor], None]
+"""Issues a part of a batch's work, on the staging that it is given."""
+
+
+class Lanes:
+    """Two streams, each with its own staging. A stream runs in order, so its next batch needs no wait to reuse that."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._turns = cycle([SideStream(device), SideStream(device)])
+        self._staging: dict[SideStream, torch.Tensor] = {}
+        self._issuing = threading.Lock()
+
+    def run(self, batches: Iterable[list[Move]], steps: Sequence[_Step], size: int) -> None:
+        """Run the steps on each batch, in `size` bytes of staging. When this returns or raises, none is in flight."""
+        used, marks = set(), {}
+        try:
+            with self._issuing:
+                try:
+                    for batch in batches:
+                        used.add(stream := next(self._turns))
+                        for step in steps:
+                            stream.issue(partial(self._run_step, step, batch, stream, size))
+                finally:
+                    marks = {stream: stream.mark() for stream in used}
+        finally:
+            for stream, mark in marks.items():
+                stream.block_until(mark)
+
+    def _run_step(self, step: _Step, batch: list[Move], stream: SideStream, size: int) -> None:
+        """Staging is allocated on its own stream. torch then reuses the old one only behind that stream's work."""
+        if len(self._staging.get(stream, ())) < size:
+            self._staging.pop(stream, None)
+            with torch.inference_mode(False):  # Every thread writes to it, whatever mode the first one ran in.
+                self._staging[stream] = torch.empty(size, dtype=torch.uint8, device=self._device)
+        step(batch, self._staging[stream])
+
 
 _lock = threading.Lock()
-_pipelines: dict[tuple[torch.device, str], Pipeline[torch.Tensor]] = {}
+_lanes: dict[tuple[torch.device, str], Lanes] = {}
+"""By direction. They last as long as the process, since torch's allocator would keep memory for every new stream."""
 
 
 class IndexCopier:
@@ -47,22 +83,25 @@ class IndexCopier:
         self._banks = [(bank, bank.data.view(self._dtype)) for bank in banks]
 
     def to_host(self, moves: Sequence[Move]) -> None:
-        if moves:
-            _pipeline(self._device, "to_host").run(self._batches(moves, self._gather, self._download))
+        self._copy(moves, "to_host", [self._gather, self._download])
 
     def to_device(self, moves: Sequence[Move]) -> None:
-        if moves:
-            _pipeline(self._device, "to_device").run(self._batches(moves, self._upload, self._scatter))
+        self._copy(moves, "to_device", [self._upload, self._scatter])
 
-    def _batches(self, moves: Sequence[Move], fill: _Work, empty: _Work) -> Iterator[Batch[torch.Tensor]]:
-        """Moves of one shape share their kernels."""
+    def _copy(self, moves: Sequence[Move], direction: str, steps: Sequence[_Step]) -> None:
+        with _lock:
+            if (self._device, direction) not in _lanes:
+                _lanes[self._device, direction] = Lanes(self._device)
+        largest = max((len(move.chunk) for move in moves), default=0) // self._page_bytes * self._size
+        _lanes[self._device, direction].run(self._batches(moves), steps, max(largest, STAGING_BYTES))
+
+    def _batches(self, moves: Sequence[Move]) -> Iterator[list[Move]]:
+        """Moves of one shape share their kernels. A chunk that is larger than `STAGING_BYTES` goes alone."""
         for (chunk_bytes, _), members in groupby(moves, lambda move: (len(move.chunk), move.placement.slots)):
             alike = list(members)
-            size = chunk_bytes // self._page_bytes * self._size
-            step = max(STAGING_BYTES // size, 1)
-            for start in range(0, len(alike), step):
-                batch = alike[start : start + step]
-                yield Batch(max(size, STAGING_BYTES), partial(fill, batch), partial(empty, batch))
+            count = max(STAGING_BYTES // (chunk_bytes // self._page_bytes * self._size), 1)
+            for start in range(0, len(alike), count):
+                yield alike[start : start + count]
 
     def _gather(self, batch: list[Move], staging: torch.Tensor) -> None:
         if len(batch[0].placement.slots) * self._page_bytes < len(batch[0].chunk):
@@ -115,14 +154,14 @@ class IndexCopier:
 
 
 def _index(segments: int, pages: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Both at their full shape. CUDA would otherwise expand them again for each bank, with a kernel each."""
+    """Segment and page numbers, expanded to one shape. CUDA would do that again for each bank, with a kernel each."""
     shape = len(pages), segments, pages.shape[-1]
     rows = torch.arange(segments, device=pages.device)[:, None]
     return rows.expand(shape).contiguous(), pages.expand(shape).contiguous()
 
 
 def _joined(ranges: Sequence[Bytes]) -> Iterator[Bytes]:
-    """Ranges that follow each other in memory as one. Each DMA costs some microseconds besides its bytes."""
+    """Join ranges that follow each other in memory. Each DMA costs some microseconds besides its bytes."""
     first, size = ranges[0], 0
     start = first.ctypes.data
     for memory in ranges:
@@ -135,16 +174,3 @@ def _joined(ranges: Sequence[Bytes]) -> Iterator[Bytes]:
 
 def _extents(bank: Bank) -> tuple[int, ...]:
     return (int(bank.data.storage_offset()), bank.data.shape[-1], *bank.data.stride()[:-1])
-
-
-def _pipeline(device: torch.device, direction: str) -> Pipeline[torch.Tensor]:
-    """Pipelines last as long as the process, since torch's allocator would keep memory for every new stream."""
-
-    def allocate(size: int) -> torch.Tensor:
-        with torch.inference_mode(False):  # Every thread writes to it, whatever mode the first one ran in.
-            return torch.empty(size, dtype=torch.uint8, device=device)
-
-    with _lock:
-        if (device, direction) not in _pipelines:
-            _pipelines[device, direction] = Pipeline(SideStream(device), SideStream(device), allocate)
-        return _pipelines[device, direction]

@@ -7,8 +7,6 @@ from math import prod
 
 import torch
 
-from kvkeep.core.placement import stripe
-
 
 @dataclass(frozen=True)
 class Bank:
@@ -19,12 +17,6 @@ class Bank:
     """Bytes of a page that lie in earlier banks."""
     size: int
     """Bytes of a page that lie in this one."""
-
-    def stripe(self, chunk_pages: int) -> slice:
-        return stripe(chunk_pages, self.before, self.size)
-
-    def shape(self, pages: int) -> tuple[int, ...]:
-        return (self.data.shape[0], pages, *self.data.shape[2:])
 
 
 def within(banks: Sequence[Bank], segments: range) -> list[Bank]:

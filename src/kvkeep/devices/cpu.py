@@ -6,6 +6,7 @@ from typing import TypeGuard
 import numpy as np
 import numpy.typing as npt
 
+from kvkeep.core.placement import stripe
 from kvkeep.devices.banks import Bank
 from kvkeep.devices.base import Move
 from kvkeep.host.memory import Bytes
@@ -30,11 +31,13 @@ class CpuCopier:
             pool[:, pages] = host
 
     def _pairs(self, moves: Sequence[Move]) -> Iterator[tuple[Bytes, Bytes, slice | npt.NDArray[np.intp]]]:
+        """For each move and bank: the chunk's slots as [segment, slot, ...], the bank, and the pages to pick."""
         for chunk, (_, slots, numbers) in moves:
             count = len(chunk) // self._page_bytes
             pages = slice(numbers.start, numbers.stop) if _is_run(numbers) else np.asarray(numbers, np.intp)
             for bank, pool in self._banks:
-                yield chunk[bank.stripe(count)].reshape(bank.shape(count))[:, slots.start : slots.stop], pool, pages
+                host = chunk[stripe(count, bank.before, bank.size)].reshape(len(pool), count, *pool.shape[2:])
+                yield host[:, slots.start : slots.stop], pool, pages
 
 
 def _is_run(numbers: Sequence[int]) -> TypeGuard[range]:

@@ -10,15 +10,16 @@ from typing import Any, cast
 import torch
 
 
-def current_stream(device: torch.device) -> Any:
-    return (torch.cuda if device.type == "cuda" else torch.accelerator).current_stream(device)
-
-
 def record(stream: Any) -> torch.Event:
     """An event after a stream's work so far. On CUDA it is a blocking one, or a wait for it would spin on a core."""
     event: Any = torch.cuda.Event(blocking=True) if stream.device.type == "cuda" else torch.Event(stream.device)
     event.record(stream)
     return cast("torch.Event", event)
+
+
+def record_current(device: torch.device) -> torch.Event:
+    """An event after the work so far on this thread's current stream."""
+    return record((torch.cuda if device.type == "cuda" else torch.accelerator).current_stream(device))
 
 
 def is_reached(event: torch.Event) -> bool:
@@ -39,6 +40,7 @@ class SideStream:
         self._stream: Any = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else torch.Stream(device)
 
     def issue(self, work: Callable[[], object]) -> None:
+        """Queue the operations that `work` performs."""
         # A stream's own `with` keeps its state in the stream, and leaves by opening a context on the first GPU.
         with torch.accelerator.device_index(self._stream.device_index):
             before = torch.accelerator.current_stream(self._stream.device_index)
@@ -50,9 +52,6 @@ class SideStream:
 
     def mark(self) -> torch.Event:
         return record(self._stream)
-
-    def wait_for(self, mark: torch.Event) -> None:
-        self._stream.wait_event(mark)
 
     def block_until(self, mark: torch.Event) -> None:
         sleep_until(mark)

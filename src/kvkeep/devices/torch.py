@@ -15,7 +15,7 @@ from kvkeep.core.layout import Layout
 from kvkeep.devices.banks import Bank, segment_bytes, stack, within
 from kvkeep.devices.base import Move
 from kvkeep.devices.copiers import Copier, choose_path, pinner_for
-from kvkeep.devices.streams import current_stream, is_reached, record, sleep_until
+from kvkeep.devices.streams import is_reached, record_current, sleep_until
 from kvkeep.errors import UnsupportedError
 from kvkeep.settings import load_copier
 
@@ -74,7 +74,7 @@ class TorchDevice:
 
     def fence(self) -> "TorchFence":
         """Mark the work issued so far on this thread's current streams. On the CPU that work has already ended."""
-        return TorchFence(self, [_record(device) for device in self._accelerators])
+        return TorchFence(self, [record_current(device) for device in self._accelerators])
 
     def to_host(self, moves: Sequence[Move]) -> None:
         for group, ours in _by_group(moves):
@@ -144,13 +144,9 @@ def check_device(device: torch.device) -> None:
         if accelerator is None or accelerator.type != device.type:
             raise RuntimeError("it is not torch's current accelerator")
         torch.Stream(device)
-        _record(device).query()
+        record_current(device).query()
     except RuntimeError as error:
         raise UnsupportedError(f"torch device {device} has no streams and events to fence it: {error}") from None
-
-
-def _record(device: torch.device) -> torch.Event:
-    return record(current_stream(device))
 
 
 def _sleep_through(events: Sequence[torch.Event]) -> None:
