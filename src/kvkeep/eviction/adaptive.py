@@ -1,4 +1,4 @@
-"""Keep the blocks whose kind has proved to repay its room best, at their age.
+"""The adaptive policy: keep the blocks whose kind and age have earned the most hits for their room.
 
 A prompt falls into up to three parts, which come back at different rates:
 
@@ -28,7 +28,7 @@ _PACE = 2048
 """Each request moves the clock by the new bytes of an average one among this many. People do not return any sooner
 because somebody else sent a long prompt."""
 _FIT_REQUESTS, _FIT_BLOCKS = 32, 1024
-"""The least traffic between two fits, which pays for them. The first few come after fewer blocks."""
+"""The least traffic between two fits, which keeps their cost small. The first few come after fewer blocks."""
 _SCALES = 11
 _EXPORT = struct.Struct("<8sddd")
 """A format's name, the capacity, the requests and the pace. Then come each kind's traits, and the counts."""
@@ -41,7 +41,7 @@ class _Role(IntEnum):
     BODY = auto()
     TAIL = auto()
     EDITED_BODY = auto()
-    """Of a request that left the previous turn before its end."""
+    """The body of a request that branches off before the end of the previous turn."""
     EDITED_TAIL = auto()
 
 
@@ -65,7 +65,7 @@ class Adaptive(Policy):
         """For each memory, the reuses and the waits, by kind and age."""
         self._table = np.zeros((1, BINS + 1))
         self._fresh = [0.0]
-        """The table at age 0."""
+        """Each row's worth at age 0."""
         self._rows = array("q", [UNKNOWN])
         """Each kind's row. Until the next fit, a new kind borrows that of one with the same first traits."""
         self._similar: dict[tuple[int, ...], int] = {}
@@ -108,7 +108,7 @@ class Adaptive(Policy):
         return b"".join([head, traits.tobytes(), counts.tobytes()])
 
     def restore(self, learnt: bytes) -> None:
-        """Ages are in units of the capacity, so what a tier of quite another size has learnt does not hold."""
+        """Take over an export, unless it is from a tier of quite another size: ages are in units of the capacity."""
         kinds, rest = divmod(len(learnt) - _EXPORT.size, 4 + 4 * len(_MEMORIES) * 2 * BINS)
         if self._requests or rest or not 0 < kinds <= _EXPORTED_KINDS:
             return
@@ -124,7 +124,10 @@ class Adaptive(Policy):
             self._fit(counts.astype(np.float64))
 
     def _pieces(self, found: list[Taken], known: int, length: int, clock: int) -> list[_Piece]:
-        """A request is a next turn if it takes over at least as much of an earlier one's own blocks as it leaves."""
+        """Split a request into its shared, body and tail pieces.
+
+        It is a conversation's next turn if it reuses at least half of an earlier request's own blocks.
+        """
         new = _scale(length - known)
         own = [_Piece(known, (_Role.FIRST_TAIL, 0, 0, new))]
         if found and not (last := found[-1]).flags & SHARED:

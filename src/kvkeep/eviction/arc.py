@@ -81,7 +81,7 @@ class Arc(Policy):
             self._lists.append(target, row)
 
     def _drop_from(self, root: int, dropped: list[Hashable]) -> None:
-        """Drop a block, after all that hangs on it."""
+        """Drop a block, after all that follow it in any prompt."""
         children, family = self._children, [root]
         if children.owner[root]:
             children.remove(root)

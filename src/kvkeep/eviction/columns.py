@@ -1,4 +1,4 @@
-"""Containers for millions of entries that never stop the process.
+"""Containers that hold millions of entries without causing long pauses.
 
 Python's garbage collector visits every list, tuple and instance, and all that they hold. It skips arrays, and
 dictionaries that hold only numbers and bytes. So entries are numbered rows of arrays, and a dictionary is split into
@@ -97,7 +97,7 @@ class RowsByDigest:
         self.shards = shards()
 
     def get(self, digest: bytes) -> Sequence[int]:
-        """A view, which must be gone before the digest's rows change."""
+        """The digest's rows, as a view that must be gone before they change."""
         found = self.shards[digest[0]].get(digest, b"")
         return (found,) if isinstance(found, int) else memoryview(found).cast("i")
 

@@ -15,9 +15,9 @@ from kvkeep.eviction.columns import MASK, shards, view
 from kvkeep.eviction.survival import BINS, Floats, Ints, age_bin, exposure
 
 _CAPACITIES = 32
-"""A tight tier does best by keeping few blocks for long, so it has to see reuse that comes long after its turnover."""
+"""Its size in capacities. A tight tier does best by keeping few blocks for long, so it must see late reuse."""
 _MANY_BLOCKS, _FEW_CAPACITIES = 1 << 18, 3
-"""A history of this many blocks makes do with fewer."""
+"""A history stops growing at this many blocks, once it holds this many capacities."""
 _PAGE = 4096
 """Stretches in a page, and the most that one request forgets."""
 _PAGES_AT_ONCE = 8
@@ -48,7 +48,7 @@ class _Page:
 
 
 class History:
-    """Each stretch counts as one wait, however long it is: its blocks come back together."""
+    """The recent stretches, oldest first. Each counts as one wait however long it is: its blocks come back together."""
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
@@ -65,7 +65,7 @@ class History:
         return self._next - self._oldest
 
     def take(self, chain: "array[int]", clock: int) -> list[Taken]:
-        """The stretches that hold a chain's known prefix. They give those blocks up."""
+        """Find the stretches that hold a chain's known prefix, and take those blocks out of them."""
         found: list[Taken] = []
         at = 0
         while at < len(chain) and (serial := self._serial_of[chain[at] & MASK].pop(chain[at], None)) is not None:

@@ -15,8 +15,9 @@ from kvkeep.eviction.policy import UNKNOWN, Policy
 from kvkeep.eviction.survival import Ints
 
 OVER = -1 << 10
-"""A level below every priority."""
+"""The level of a conversation that is over, which is below every priority."""
 _SUNK = -1.0
+"""The worth of a run that `sink` has made, which is below any that a policy gives."""
 _SLICE = 16384
 """The most runs that are reviewed, or searched for their lowest, in one step."""
 _FRONT = 128
@@ -37,28 +38,28 @@ class Run(NamedTuple):
     height: int
     """Its first block's place in the request, negated, so that a tail goes before its prefix."""
     lapse: int = 0
-    """When a level above 0 ends."""
+    """The clock at which a level above 0 falls back to 0."""
     kind: int = UNKNOWN
     parent: int = -1
-    """A link to the record before it."""
+    """The record before its first one, as `Order._link` encodes it, or -1."""
 
 
 class Order:
-    """A table of runs, so that a request costs a row for each of its parts, and one number for each record.
+    """Finds the records that should be evicted next. It ranks runs: records that one request used, and that rank alike.
 
-    No run ranks above the one that it hangs on. A run that takes records over starts with at least their old rank,
-    and `review` then caps each run's worth at its parent's. No step handles more than a slice of the table.
+    A run is a row of a table, and each record holds only its run's number. A run's parent is the run before it in its
+    prompt, and it never ranks above that: it starts with at least its records' old rank, and `review` then caps its
+    worth at its parent's. To keep pauses short, no step handles more than a slice of the table.
     """
 
     def __init__(self) -> None:
         self.count = 0
         """How many records it holds."""
         self._run_of, self._removals = array("i"), array("i")
-        """By record: its run or 0, and how often its number has been given up, which dates a link to it."""
+        """By record: its run or 0, and how often its number has been given up, which shows a link to it as stale."""
         self._rows = rows = Rows(reserved=1)  # Row 0 stands for no run.
         self._fields = [rows.column(code) for code in "dqdqqqqq"]
-        self._until, self._level, self._worth, self._clock, self._height, self._lapse = self._fields[:6]
-        self._kind, self._parent = self._fields[6:]
+        self._until, self._level, self._worth, self._clock, _, self._lapse, self._kind, self._parent = self._fields
         self._serial, self._size, self._unread = rows.column(), rows.column("i"), rows.column("i")
         """By run: when it was made, how many records it still has, and how many members `lowest` has yet to pass."""
         self._members = shards()
@@ -88,7 +89,7 @@ class Order:
             self._join(self._start(run._replace(until=until, level=level, lapse=lapse)), [heir])
 
     def sink(self, records: Iterable[int], clock: int, level: int | None = None) -> None:
-        """Make these the next of their level to go, or of this one, in this order. Times to keep them still hold."""
+        """Evict these first within their level, or within `level`, in this order. Times to keep them still hold."""
         for at, (row, members) in enumerate(self._by_run(list(filter(self.__contains__, records)))):
             run = Run(
                 self._until[row], self._level[row] if level is None else level, _SUNK, clock, at, self._lapse[row]
@@ -106,7 +107,7 @@ class Order:
         self.count -= count
 
     def lowest(self, most: int, is_busy: Callable[[int], object] | None = None) -> list[int]:
-        """Some of the records that should go next, in order; none if all are busy. Those sit out until `revisit`."""
+        """Up to `most` of the records to evict next, in order. Busy ones are skipped from now until `revisit`."""
         run_of = self._run_of
         while heap := min(filter(None, self._heaps), default=None):
             row = int(heap[0][-1])
@@ -143,7 +144,7 @@ class Order:
         self._basis = copy.copy(policy) if self.unreviewed > 1 else policy, clock, self._made
 
     def review(self, now: float) -> float:
-        """Review one slice, and clear out its empty runs. Returns when the next time to keep one of the others ends."""
+        """Review one slice, and clear out its empty runs. Returns the earliest `until` that is still to come in it."""
         self.revisit()
         self.unreviewed = number = self.unreviewed - 1
         (policy, clock, made), rows = self._basis, self._clear_out(slice(number * _SLICE, (number + 1) * _SLICE))
@@ -183,7 +184,7 @@ class Order:
             above[rows] = above[parents]
 
     def _parents(self, rows: Ints) -> Ints:
-        """The runs that these hang on, or 0."""
+        """The parent of each of these runs, or 0."""
         links = view(self._parent)[rows]
         records = np.maximum(links, 0) & _LOW
         parents: Ints = view(self._run_of)[records] * (view(self._removals)[records] == links >> 32)
@@ -221,7 +222,7 @@ class Order:
         return row
 
     def _by_run(self, records: Sequence[int]) -> list[tuple[int, list[int]]]:
-        """Consecutive records of the same run together, and likewise new ones."""
+        """Group consecutive records by their run, which is 0 for new ones."""
         try:
             return [(row, list(members)) for row, members in groupby(records, self._run_of.__getitem__)]
         except IndexError:

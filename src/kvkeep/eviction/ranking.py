@@ -29,7 +29,7 @@ class Ranking(Order):
         self.clock = 0
         self.horizon = PRIORITY_CAPACITIES * capacity
         self._requests: OrderedDict[int, bytes] = OrderedDict()
-        """Each one's parts, and its last run's row, serial and fields: as bytes, which the collector skips."""
+        """By request: its parts, and its last run's row, serial and fields. As bytes, the collector skips them."""
         self._work = 0
         self._expiry = math.inf
         self._has_priorities = False
@@ -74,6 +74,7 @@ class Ranking(Order):
             self._join(self._start(last._replace(height=min(-places[0], last.height - 1))), new)
 
     def _lift_all(self, use: Use, parts: Sequence[Any], records: Sequence[int], places: Sequence[int]) -> int:
+        """Rank each part's records, cutting a part where the time to keep them ends. Returns the last run, or 0."""
         lapse = self.clock + self.horizon * (use.level > 0)
         kept = bisect_left(places, use.kept_blocks) if use.until else 0
         start, last, parent = 0, 0, -1
@@ -111,7 +112,7 @@ def unshared(records: Sequence[R], places: Sequence[int], followers: Callable[[R
 
 
 def with_followers(records: Iterable[R], followers: Callable[[R], Iterable[R]]) -> list[R]:
-    """These records, each after all that hangs on it."""
+    """These records and all that follow them in any prompt, each after its own followers."""
     ordered: dict[R, None] = {}
     for record in records:
         family = [record]

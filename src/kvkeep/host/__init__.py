@@ -1,1 +1,1 @@
-"""What the operating system offers: memory, its limits, and file systems."""
+"""What the operating system offers: memory and its limits, threads and file systems. Also sizes and URLs."""

@@ -36,7 +36,7 @@ _POPULATE_WRITE = 23
 _libc = ctypes.CDLL(None)
 
 _registered: set["HostMemory"] = set()
-"""Pinned buffers stay mapped until they are unpinned. DMA to a reused address would still reach the old pages."""
+"""Keeps pinned buffers mapped until they are unpinned. DMA to a reused address would still reach the old pages."""
 
 
 class Pinner(Protocol):

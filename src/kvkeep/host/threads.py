@@ -29,7 +29,7 @@ class ThreadPool:
         self._tasks: queue.SimpleQueue[Task | None] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._threads: list[threading.Thread] = []
-        """Those that have left the pool stay here until they have ended."""
+        """All that may be alive, with those that have left the pool and are about to end."""
         self._working = self._unfinished = 0
         self._is_closed = False
         if resident:
@@ -125,7 +125,7 @@ class SerialQueue:
                 self._pool.submit(start)
 
     def offer(self, start: Task) -> None:
-        """Enter with work that may be left undone, unless the line is long. A slow tier would let it grow for ever."""
+        """Enter optional work, or drop it if the line is long. Behind a slow tier, the line would grow for ever."""
         if len(self._line) < MAX_OFFERS:
             self.enter(start)
 

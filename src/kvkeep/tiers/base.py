@@ -39,7 +39,7 @@ class Tier(Protocol):
     """Keeps and returns records. Worker threads call it at the same time; a fault of the tier is an OSError."""
 
     name: str
-    """As in counters and reports."""
+    """The tier's name in counters and reports."""
     is_shared: bool
     """Whether all ranks reach the same one, wherever they run."""
     keeps_metadata: bool

@@ -33,7 +33,7 @@ class Health:
         self._lock = threading.Lock()
         self._due: list[float] = []
         self._failures: int | None = None
-        """Since a record last got through; None while all is well."""
+        """The failures since a record last got through, or None while all is well."""
         self._rest = _FIRST_REST
         self._rest_until = self._failed_at = float("-inf")
 

@@ -22,7 +22,7 @@ MAX_HEADER_BYTES = 16 << 20
 MAX_MODEL_CHARACTERS = 1024
 
 _MAX_VALUES = 1 << 16
-"""A header has a few dozen. Millions of small ones would take seconds and gigabytes to parse."""
+"""The most JSON values in a header. A real one has a few dozen; millions would take seconds and gigabytes to parse."""
 _LENGTH_BYTES = 8
 _KEY_BYTES = 32
 _OPENING = b'{"__metadata__":{"checksum":"'

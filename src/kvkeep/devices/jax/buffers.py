@@ -45,9 +45,9 @@ class GatherBuffers:
         self._abandoned: list[tuple[Programs, jax.Array]] = []
         self.allocated = 0
         self.snapshots = Quota(size)
-        """Bytes that wait for a worker."""
+        """Limits the bytes that saves have set aside, and that no worker has read yet."""
         self.working = Quota(_WORKING_PIECES)
-        """Pieces that workers gather themselves. A tier may have dozens of those threads."""
+        """Limits the pieces that workers gather themselves. A tier may have dozens of those threads."""
 
     def has_room(self) -> bool:
         """False while abandoned gathers pile up behind a stuck step, each with its buffer."""
@@ -61,21 +61,20 @@ class GatherBuffers:
             for at in reversed(range(len(self._idle))):
                 if self._idle[at][0] is programs:
                     return self._idle.pop(at)[1]
-            self.allocated += _bytes(programs)
+            self.allocated += programs.gather_bytes
             while self._idle and self.allocated > self._size:
-                self.allocated -= _bytes(self._idle.pop(0)[0])
+                self.allocated -= self._idle.pop(0)[0].gather_bytes
         try:
-            blank: jax.Array = programs.blank()
+            return programs.blank()
         except BaseException:
             self.give_back(programs, None)
             raise
-        return blank
 
     def give_back(self, programs: Programs, buffer: jax.Array | None) -> None:
-        """With None, the buffer was lost to an error."""
+        """Take a buffer back. None stands for one that was lost to an error."""
         with self._lock:
             if buffer is None:
-                self.allocated -= _bytes(programs)
+                self.allocated -= programs.gather_bytes
             else:
                 self._abandoned.append((programs, buffer))
                 self._reclaim()
@@ -87,7 +86,7 @@ class GatherBuffers:
             try:
                 entry[1].block_until_ready()
             except jax.errors.JaxRuntimeError:
-                self.allocated -= _bytes(entry[0])
+                self.allocated -= entry[0].gather_bytes
             else:
                 self._idle.append(entry)
 
@@ -110,24 +109,18 @@ class ScatterBuffers:
 
     @contextlib.contextmanager
     def borrow(self, check: Check) -> Iterator[Upload]:
-        taken: list[Upload] = []
-        poll(lambda: self._take(taken), check)
+        upload = poll(self._take, check)
         try:
-            yield taken[0]
+            yield upload
         finally:
             with self._lock:
-                self._idle += taken
+                self._idle.append(upload)
 
-    def _take(self, taken: list[Upload]) -> bool:
+    def _take(self) -> Upload | None:
         with self._lock:
             for upload in reversed(self._idle):  # The latest is the likeliest to be in the processor's cache.
                 if upload.reader is None or upload.reader.is_ready():
                     self._idle.remove(upload)
                     upload.reader = None
-                    taken.append(upload)
-                    return True
-        return False
-
-
-def _bytes(programs: Programs) -> int:
-    return int(programs.gather_buffer.size * programs.gather_buffer.dtype.itemsize)
+                    return upload
+        return None

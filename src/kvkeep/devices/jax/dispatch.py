@@ -1,4 +1,4 @@
-"""When a copy may be dispatched: a fair lock on the arrays, a bound on queued programs, and waits with deadlines."""
+"""What a copy waits for: a fair lock on the arrays, a bound on queued programs, and waits with deadlines."""
 
 import contextlib
 import functools
@@ -6,16 +6,19 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 import jax
+
+T = TypeVar("T")
 
 Check = Callable[[], None]
 """Raises if the caller should wait no longer."""
 
 _FIRST_POLL_SECONDS, _LAST_POLL_SECONDS = 0.00005, 0.002
 _MAX_QUEUED = 20
-"""JAX blocks a thread that dispatches to a device with 32 unfinished programs. The rest are for the engine's steps,
-and for models that find the last place at the same moment."""
+"""JAX blocks a thread that dispatches to a device with 32 unfinished programs. The other 12 are left for the engine's
+steps, and for several models that see room at the same moment."""
 
 
 def no_deadline() -> None:
@@ -32,12 +35,13 @@ def deadline_in(seconds: float) -> Check:
     return check
 
 
-def poll(ready: Callable[[], object], check: Check) -> None:
-    """Wait until `ready`, or until `check` raises. JAX's own waits take no deadline."""
+def poll(ready: Callable[[], T | None], check: Check) -> T:
+    """Wait until `ready` returns a true value, or until `check` raises. JAX's own waits take no deadline."""
     start = time.monotonic()
-    while not ready():
+    while not (result := ready()):
         check()
         time.sleep(min(_FIRST_POLL_SECONDS + (time.monotonic() - start) / 8, _LAST_POLL_SECONDS))
+    return result
 
 
 class FairLock:
@@ -89,5 +93,5 @@ class ProgramQueue:
 
 @functools.cache
 def queue_of(device: object) -> ProgramQueue:
-    """Two models on the same device share one."""
+    """A device's queue, which all the models on it share."""
     return ProgramQueue()

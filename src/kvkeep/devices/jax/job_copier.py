@@ -1,4 +1,4 @@
-"""One job's copies.
+"""Copy one job's pages to or from JAX arrays.
 
     save    live arrays --gather--> device staging --(pinned host memory)--> chunks
     load    chunks --> host staging --scatter, with donation--> new arrays, for the engine
@@ -10,7 +10,7 @@ from later steps, from the moment that it is dispatched on the live arrays, and 
 import contextlib
 import functools
 from collections import deque
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import jax
 import numpy as np
@@ -32,7 +32,7 @@ _AHEAD = 2
 
 
 class Gathered:
-    """A piece on its way to the host. It takes over `share` of a quota, and gives that back even if it fails."""
+    """A piece whose gather has been dispatched. It gives `share` back to the quota when it is closed, or fails."""
 
     def __init__(self, live: LiveArrays, piece: Piece, quota: Quota, share: int, check: Check) -> None:
         self.piece, self._buffers = piece, live.gather_buffers
@@ -131,10 +131,7 @@ class JobCopier:
             snapshot.read(taken, self._check)
         rest = [move for move in moves if move.placement not in self._taken]
         assert self._is_leased or not rest
-        chunks = {at: [move.chunk] for at, move in enumerate(rest)}
-        with contextlib.closing(self._gathering([move.placement for move in rest])) as gathers:
-            for gathered in gathers:
-                gathered.read(chunks, self._check)
+        self._gather(rest)
 
     def to_device(self, moves: Sequence[Move]) -> None:
         for piece in self._pieces([move.placement for move in moves]):
@@ -146,17 +143,18 @@ class JobCopier:
                 upload.reader = self.live.scatter(piece, piece.programs.upload(rows), self._check)
 
     def _pieces(self, placements: Sequence[Placement]) -> list[Piece]:
-        """In the order of the placements, so that a snapshot which runs out of room has the first ones whole."""
+        """All banks' pieces, in the placements' order: a snapshot that runs out of room has the first ones whole."""
         pieces = [piece for bank in self.live.banks for piece in bank.pieces(placements)]
         return sorted(pieces, key=lambda piece: piece.parts[0].placement)
 
-    def _gathering(self, placements: Sequence[Placement]) -> Generator[Gathered, None, None]:
-        """Each piece in turn, while the next is on its way."""
-        pieces, ahead = deque(self._pieces(placements)), deque[Gathered]()
+    def _gather(self, moves: Sequence[Move]) -> None:
+        """Fill chunks from the live arrays. Each piece is read while the next is on its way."""
+        pieces, ahead = deque(self._pieces([move.placement for move in moves])), deque[Gathered]()
+        chunks = {at: [move.chunk] for at, move in enumerate(moves)}
         buffers = self.live.gather_buffers
 
         def proceed() -> bool:
-            """A worker waits for room only while it holds none."""
+            """Dispatch what there is room for. A worker that holds a piece reads it, and never waits for more."""
             while pieces and len(ahead) < _AHEAD and buffers.has_room() and buffers.working.take(1):
                 ahead.append(Gathered(self.live, pieces.popleft(), buffers.working, 1, self._check))
             return bool(ahead)
@@ -164,7 +162,7 @@ class JobCopier:
         try:
             while pieces or ahead:
                 poll(proceed, self._check)
-                yield ahead[0]
+                ahead[0].read(chunks, self._check)
                 ahead.popleft().close()
         finally:
             for gathered in ahead:

@@ -114,6 +114,7 @@ class Programs:
         self.gather_buffer = jax.ShapeDtypeStruct(
             (count, rows, width), spec.dtype, sharding=spec.sharded(None, None, names)
         )
+        self.gather_bytes: int = count * rows * width * spec.dtype.itemsize
         # An accelerator wants one large transfer. The CPU transfers nothing, but would copy each slice of a block.
         lead = (rows,) if self._cpu else (count, rows)
         rest = spec.partition[: spec.axis] + spec.partition[spec.axis + 1 :]
@@ -132,11 +133,9 @@ class Programs:
 
     def blank(self) -> jax.Array:
         """A new gather buffer. It is uploaded, since a program to make it would queue behind the engine's steps."""
+        zeros = np.zeros(self.gather_buffer.shape, self._spec.dtype)
         with default_modes(self._spec.dtype):
-            return cast(
-                jax.Array,
-                jax.device_put(np.zeros(self.gather_buffer.shape, self._spec.dtype), self.gather_buffer.sharding),
-            )
+            return cast(jax.Array, jax.device_put(zeros, self.gather_buffer.sharding))
 
     def gather(self, staging: jax.Array, arrays: list[jax.Array], numbers: Numbers) -> tuple[jax.Array, jax.Array]:
         """Donates `staging`. Returns its successor, and a token that is ready when that is."""

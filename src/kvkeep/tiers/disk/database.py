@@ -15,7 +15,7 @@ log = logging.getLogger("kvkeep")
 
 _PAGE = 4096
 _CACHE_PAGES = 8192
-"""For each connection, at most. It holds the pointers of about 100,000 chunks."""
+"""The limit of each connection's cache, which holds the pointers of about 100,000 chunks."""
 _DAMAGE = {sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR, sqlite3.SQLITE_CONSTRAINT}
 _BAD_VALUES = (TypeError, ValueError, AttributeError, LookupError, ArithmeticError, MemoryError)
 """SQLite has no checksums, so damage can also come back as a value of any type and size."""

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator, Sequence
 from kvkeep.host.memory import Bytes
 
 _DIRECT: int = getattr(os, "O_DIRECT", 0)
-_BYTES = 64 << 20
-"""More than 25 GB/s move in 2 ms, so even an array of fast disks stays busy."""
+_QUEUE_BYTES = 64 << 20
+"""The queue depth. It lasts over 2 ms at 25 GB/s, so even an array of fast disks stays busy."""
 
 
 def bypass_cache(fd: int) -> bool:
@@ -72,7 +72,7 @@ class Depth:
     def slot(self, size: int) -> Iterator[None]:
         """Wrap a transfer of `size` bytes. It waits until the queue has room."""
         with self._changed:
-            self._changed.wait_for(lambda: self._queued < _BYTES)
+            self._changed.wait_for(lambda: self._queued < _QUEUE_BYTES)
             self._add(size)
         try:
             yield
@@ -82,5 +82,5 @@ class Depth:
 
     def _add(self, size: int) -> None:
         self._queued += size
-        if self._queued < _BYTES:
+        if self._queued < _QUEUE_BYTES:
             self._changed.notify()  # Whoever wakes passes it on.

@@ -183,7 +183,7 @@ def take_over(record: str, partial: str, size: int) -> int | None:
 
 
 def _check_not_open_elsewhere(fd: int) -> None:
-    """The kernel grants a write lease only to a file's sole user."""
+    """Raise OSError if the file is open anywhere else: the kernel grants a write lease only to its sole user."""
     fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGURG)  # A contested lease sends a signal. This one is ignored by default.
     fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_WRLCK)
     fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_UNLCK)

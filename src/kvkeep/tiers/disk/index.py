@@ -31,7 +31,7 @@ END;
 """
 
 INDEX_BYTES_A_PAGE = 128
-"""A bound on what one pointer adds to the index."""
+"""The most that one page's pointer adds to the size of the index."""
 
 _BATCH = 512
 _MAX_NOTES = 256
@@ -56,7 +56,7 @@ class Standing(NamedTuple):
 
 
 class Index:
-    """The queries, within one transaction. A record with no score has a newer format: it is counted, never evicted."""
+    """The queries of one transaction. A record with no score has a newer format: it is counted, never evicted."""
 
     def __init__(self, connection: sqlite3.Connection) -> None:
         self._sql = connection
@@ -77,9 +77,6 @@ class Index:
     def is_foreign(self, name: bytes) -> bool:
         """Whether a record is listed as having a newer format."""
         return self._sql.execute("SELECT 1 FROM records WHERE name = ? AND pages = 0", (name,)).fetchone() is not None
-
-    def names(self) -> set[bytes]:
-        return set(map(bytes.fromhex, self.hex_names()))
 
     def hex_names(self) -> list[str]:
         """All records' names in hex. They come in one row, which is several times as fast as a row for each."""
@@ -155,7 +152,7 @@ class Index:
         return row is not None and row[0] in _page_ids(chunk.part, chunk.keys)
 
     def used(self) -> int:
-        """Bytes in records, and promised to those being written."""
+        """The bytes in all records, with those that are claimed for records being written."""
         return self._number("SELECT used + (SELECT total(size) FROM claims) FROM totals")
 
     def recount(self) -> None:
@@ -221,28 +218,21 @@ def _page_ids(part: str, keys: Sequence[Key]) -> list[int]:
 def covering(index: Index, part: str, keys: Sequence[Key]) -> list[Piece[Ref]]:
     """Split a run of pages into pieces, each with the record that holds it, or with None for a hole.
 
-    It reads about one pointer for each record, not one for each page.
+    `cover` walks backwards and asks for one page of each record. To read those ahead in few queries, this assumes that
+    the next records are as long as the last, and doubles its batch for as long as that holds.
     """
-    return cover(range(len(keys)), _Pointers(index, part, keys).find)
+    ahead: dict[int, tuple[Ref, int] | None] = {}
+    step, batch = 1, _FIRST_BATCH
 
-
-class _Pointers:
-    """Prefetches pointers for `cover`, which walks backwards. It assumes that records are equally long, and doubles
-    its batch while that holds.
-    """
-
-    def __init__(self, index: Index, part: str, keys: Sequence[Key]) -> None:
-        self._index, self._part, self._keys = index, part, keys
-        self._read: dict[int, tuple[Ref, int] | None] = {}
-        self._step, self._batch = 1, _FIRST_BATCH
-
-    def find(self, page: int) -> tuple[Ref, int] | None:
-        if page not in self._read:
-            pages = range(page, -1, -self._step)[: self._batch]
-            keys = [self._keys[at] for at in pages]
-            self._read = dict(zip(pages, map(self._index.find(self._part, keys).get, keys), strict=True))
-            self._batch *= 2
-        found = self._read[page]
-        if (step := found[1] + 1 if found else 1) != self._step:
-            self._step, self._batch = step, _FIRST_BATCH
+    def find(page: int) -> tuple[Ref, int] | None:
+        nonlocal ahead, step, batch
+        if page not in ahead:
+            pages = range(page, -1, -step)[:batch]
+            pointers = index.find(part, [keys[at] for at in pages])
+            ahead, batch = {at: pointers.get(keys[at]) for at in pages}, 2 * batch
+        found = ahead[page]
+        if (length := found[1] + 1 if found else 1) != step:
+            step, batch = length, _FIRST_BATCH
         return found
+
+    return cover(range(len(keys)), find)

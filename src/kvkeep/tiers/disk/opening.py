@@ -15,7 +15,7 @@ from kvkeep.tiers.disk.tier import DiskTier
 log = logging.getLogger("kvkeep")
 
 _MIN_LOCK_SECONDS = 2.0
-"""How long workers wait for other processes at least. Requests have their own deadline."""
+"""The least time for which a worker waits for another process's lock. Requests have their own deadline."""
 
 
 def open_disk(settings: Settings) -> DiskTier | None:

@@ -1,4 +1,4 @@
-"""The disk tier.
+"""The disk tier: write, find, read and evict records in a local folder.
 
 A write takes three steps, and a process may be killed between any two instructions of them:
 
@@ -41,7 +41,7 @@ class DiskTier:
     is_shared = is_degraded = False
     keeps_metadata = True
     threads = 16, 16
-    """They mostly wait, so their number follows the queue that a disk needs, not the cores."""
+    """The threads mostly wait, so their number follows the queue that a disk needs, not the cores."""
 
     def __init__(self, folder: Folder, cap: int, policy: Callable[[int], Policy], timeout: float) -> None:
         self._folder = folder
@@ -52,7 +52,7 @@ class DiskTier:
         self._recovering = threading.Lock()
         self._reads, self._writes = Depth(), Depth()
         self._writing: set[bytes] = set()
-        """This tier's own claims, whose locks need no testing."""
+        """The records that this tier is writing. Their writers are alive, so their locks need no testing."""
 
     def recover(self) -> None:
         """Match the index to the files and the files to the cap, unless that has been done since it was opened."""
@@ -152,7 +152,7 @@ class DiskTier:
                 self.remember(LEARNT, text)
 
     def _unlist(self, index: Index, newcomer: bytes, excess: int) -> list[Ref]:
-        """Drop the rows of records that make up `excess`, as far as they are worth less. Their files are left."""
+        """Unlist up to `excess` bytes of records that are worth less than the newcomer. Their files are left."""
         victims = []
         can_fit = excess <= index.used()
         while can_fit and excess > 0 and (victim := self._victims.choose(index, newcomer)) is not None:
@@ -162,6 +162,7 @@ class DiskTier:
         return victims
 
     def _start(self, name: bytes, spare: Ref | None, cleanup: contextlib.ExitStack) -> int:
+        """Open a record's partial file, which is the spare's file if that can be reused. `cleanup` closes it."""
         taken = take_over(self._folder.record(spare.name), self._folder.partial(name), spare.size) if spare else None
         try:
             fd = self._folder.start_partial(name) if taken is None else taken

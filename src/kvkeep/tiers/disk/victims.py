@@ -24,18 +24,18 @@ from kvkeep.tiers.record import Header
 
 _OVER_SCORE = -1 << 62
 _OVERTAKEN = 32
-"""More chunks than a writer can get ahead of the others."""
+"""How far back a writer looks for chunks that it has overtaken. None gets this far ahead of the others."""
 _FEW_RECORDS = 4096
 LEARNT = "learnt on disk"
 
 
 class Victims:
-    """Call it only inside a transaction that writes, except for `learnt`."""
+    """One process's order of eviction for a folder. All calls but `learnt` need a transaction that writes."""
 
     def __init__(self, policy: Callable[[int], Policy], cap: int) -> None:
         self._ranking = Ranking(policy(cap), cap)
         self._names: Names[bytes] = Names(reserved=1)
-        """The ranking knows records by their rows here."""
+        """Gives each record's name the row number by which the ranking knows it."""
         self._has_recalled = False
         self._owner = secrets.randbits(63)
         self._unnamed = 0
@@ -120,7 +120,7 @@ class Victims:
         self._names.drop(rows)
 
     def learnt(self, now: float | None) -> str | None:
-        """What to keep as the metadata `LEARNT`, if that is due at this time or, with None, at the end."""
+        """What the policy has learnt, as text for the index, if an export is due. `now` is None as the tier closes."""
         learnt = self._ranking.policy.export() if now is None else self._ranking.export_if_due(now)
         return to_text(learnt) if learnt else None
 
@@ -144,7 +144,7 @@ class Victims:
         index.set_scores(enumerate(names, _OVER_SCORE + self._ranking.clock))
 
     def _forget_strays(self, index: Index, count: int) -> None:
-        """Check the next few records: some were never written, and other processes have evicted others."""
+        """Check the next `count` ranked records, and forget any that was never written or another process evicted."""
         for _ in range(count if self._ranking.count > _FEW_RECORDS else 0):
             self._swept = (self._swept + 1) % self._names.rows.size
             if (name := self._names.name(self._swept)) is not None and not index.has(name):
@@ -157,7 +157,7 @@ class Victims:
 
 
 def _as_heir(index: Index, chunk: Header, held: list[bytes | None], standing: Standing) -> Standing:
-    """A new record stands at least as high as the shorter ones that it replaces, and is then left to its score."""
+    """Raise a new record's standing to that of the shorter ones that it replaces. It then has no owner."""
     for name in held:
         if name and index.ends_in(name, chunk):
             old = index.standing(name)
@@ -169,5 +169,5 @@ def _as_heir(index: Index, chunk: Header, held: list[bytes | None], standing: St
 
 
 def _room(chunk: Header) -> int:
-    """About what a chunk's record takes."""
+    """An estimate of the bytes that a chunk's record takes, with its header and its pointers."""
     return ALIGN + aligned(chunk.size) + len(chunk.keys) * INDEX_BYTES_A_PAGE

@@ -6,7 +6,7 @@ from typing import Protocol
 from kvkeep.host.memory import Bytes
 
 LONGEST_CONNECT = 5.0
-"""Seconds. The system's own retries grow to minutes, which would hide a server that has come back."""
+"""The most seconds for a connect. The system's own retries grow to minutes, and would hide a server that is back."""
 
 
 class RefusedError(OSError):
@@ -20,7 +20,7 @@ class Backend(Protocol):
     """
 
     threads: tuple[int, int]
-    """As for `Tier`."""
+    """How many reads, and how many writes, suit it at once."""
 
     def check(self) -> None:
         """Connect, or find out that a connection is lost or back. One thread calls this every second."""

@@ -25,7 +25,7 @@ class Monitor:
         self._thread = threading.Thread(target=self._watch, name="kvkeep-pool", daemon=True)
 
     def start(self, seconds: float) -> None:
-        """Wait so long for the first check. A RefusedError is raised; any other problem may pass, and is logged."""
+        """Start, and wait up to `seconds` for the first check. A RefusedError is raised, and other problems logged."""
         with uninterrupted():  # A thread whose start was interrupted cannot be joined.
             self._thread.start()
         self._checked.wait(seconds)
@@ -66,11 +66,10 @@ class Monitor:
         self._checked.set()
         if not self._logs_changes or self._closed.is_set():
             return
+        is_newly_refused = isinstance(problem, RefusedError) and not isinstance(before, RefusedError)
         if problem is None and before is not None:
             log.warning("The pool at %s works again.", self._label)
-        elif problem is not None and (
-            before is None or isinstance(problem, RefusedError) > isinstance(before, RefusedError)
-        ):
+        elif problem is not None and (before is None or is_newly_refused):
             self._warn(problem)
 
     def _warn(self, problem: OSError) -> None:

@@ -31,14 +31,14 @@ _POINTER_BYTES = 4 << 20
 _POINTER_SLOT = 64
 _POINTER_SECONDS = 0.001
 _REWRITE_WAITS = (0.002, 0.004, 0.008, 0.016, 0.032, 0.064)
-"""Nobody can read a pointer while it is being set, as those of a growing tail are for each new page."""
+"""Pauses before a pointer that is being set is read again. Those of a growing tail are set anew for each page."""
 _NAMES_A_CALL = 2048
 _EVICTION_WAITS = (0.02, 0.05, 0.1, 0.2)
-"""A full master refuses a value, and only then makes room."""
+"""Pauses before a write is tried again. A full master refuses a value, and only then makes room."""
 _SETUP_SPACING = 100
 """A set-up holds the GIL, so after a failed one the next waits this many times as long as that took."""
 _LATE_SECONDS = 30.0
-"""The client waits until every part of a transfer has ended, but gives up after 60 s without cancelling them."""
+"""A transfer that fails later than this may still be running: after 60 s the client gives up without cancelling it."""
 
 _stray_buffers: list[Bytes] = []
 """The buffers of such transfers stay mapped."""
@@ -189,7 +189,7 @@ class Mooncake:
         return codes
 
     def _get_batches(self, groups: list[list[str]]) -> list[dict[str, bytes | None]]:
-        """Pointers that are not there are left out, and those that are being set are None."""
+        """Read each group's pointers. Those that are not there are left out, and those being set are None."""
         found: dict[str, bytes | None] = {}
         with self._using(probing=True), self._registered_buffer(_NAMES_A_CALL * _POINTER_SLOT) as buffer:
             for names in _batches(list({name for group in groups for name in group})):

@@ -8,7 +8,7 @@ from kvkeep.tiers.remote.monitor import Monitor
 from kvkeep.tiers.remote.tier import PoolTier
 
 _MIN_PATIENCE = 2.0
-"""How long workers wait for a server at least. Requests have their own deadline."""
+"""The least time for which a worker waits for a server. Requests have their own deadline."""
 
 
 def open_pool(settings: Settings) -> PoolTier | None:

@@ -37,10 +37,11 @@ class Valkey:
         self._expiry: Command = ("EX", self._ttl) if self._ttl else ()
         self._nodes = {address: Node(address, url, patience) for address in url.servers}
         self._owners: list[Node | None] = []
-        """A server that is alone, or else the owner of each of a cluster's slots."""
+        """The node that owns each of a cluster's slots. Without a cluster, it holds just the one server."""
         self._is_closed = False
 
     def check(self) -> None:
+        """Read the map of slots from the first node that answers, and then ping the slots' other owners."""
         problems: dict[Address, OSError] = {}
         for node in list(self._nodes.values()):
             try:
@@ -67,7 +68,7 @@ class Valkey:
     def advice(self) -> list[str]:
         found = []
         for node in self._servers():
-            (info,) = node.ask(("INFO", "memory"))  # Managed servers often lack CONFIG.
+            info = node.ask("INFO", "memory")  # Managed servers often lack CONFIG.
             facts = dict(line.partition(":")[::2] for line in _text(info).split())
             policy = facts.get("maxmemory_policy", "")
             if facts.get("maxmemory") == "0":
@@ -135,10 +136,9 @@ class Valkey:
         return node
 
     def _read_map(self, node: Node) -> None:
-        (ranges,) = node.ask(("CLUSTER", "SLOTS"))
+        ranges = node.ask("CLUSTER", "SLOTS")
         if isinstance(ranges, ResponseError):
-            (info,) = node.ask(("INFO", "cluster"))
-            if "cluster_enabled:1" in _text(info):
+            if "cluster_enabled:1" in _text(node.ask("INFO", "cluster")):
                 raise RefusedError(f"{node.address} is a cluster, and refuses CLUSTER SLOTS to this user")
             if len(self._url.servers) > 1:
                 raise RefusedError(f"{node.address} is not a cluster, so it must be the only server in the URL")

@@ -37,7 +37,7 @@ class Connection(redis.Connection):
         self.send_packed_command(self.pack_commands(commands))
 
     def replies(self, count: int) -> list[Any]:
-        """Read so many replies. A command that the server refused has its error in place of a reply."""
+        """Read `count` replies. A command that the server refused has its error in place of a reply."""
         found = []
         for _ in range(count):
             try:

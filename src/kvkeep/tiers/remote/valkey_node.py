@@ -18,7 +18,7 @@ from kvkeep.errors import SettingsError
 from kvkeep.host.pool_url import Address, PoolUrl
 from kvkeep.tiers.health import RestingError
 from kvkeep.tiers.remote.backend import RefusedError
-from kvkeep.tiers.remote.valkey_connection import Command, Connection, TlsConnection
+from kvkeep.tiers.remote.valkey_connection import Connection, TlsConnection
 
 
 class Node:
@@ -40,10 +40,11 @@ class Node:
             connection.read_response()
         self._is_down = False
 
-    def ask(self, *commands: Command) -> list[Any]:
+    def ask(self, *command: str) -> Any:
+        """One command's reply, or the server's ResponseError in its place."""
         with self.connection() as connection:
-            connection.send_all(commands)
-            return connection.replies(len(commands))
+            connection.send_command(*command)
+            return connection.replies(1)[0]
 
     @contextlib.contextmanager
     def connection(self, *, probing: bool = False) -> Iterator[Connection]:
