@@ -1,5 +1,6 @@
 import threading
 import time
+from unittest.mock import Mock
 
 from kvkeep.host import threads
 from kvkeep.host.threads import ThreadPool
@@ -43,3 +44,13 @@ def test_a_resident_thread_does_the_work_when_no_other_can_start(monkeypatch):
     for number in range(10):
         pool.submit(lambda number=number: done.append(number))
     assert (pool.close(time.monotonic() + 30), done) == (True, list(range(10)))
+
+
+def test_submitting_tells_whether_a_thread_will_get_to_the_task(monkeypatch):
+    pool = ThreadPool("test", 1)
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", Mock(side_effect=RuntimeError("at interpreter shutdown")))
+        assert not pool.submit(list)
+    assert pool.submit(list)
+    assert pool.close()
+    assert not pool.submit(list)

@@ -1,5 +1,6 @@
 """The pool's threads end when they are idle, and when the store closes, whatever the server is doing."""
 
+import os
 import signal
 import threading
 import time
@@ -9,6 +10,7 @@ from unittest.mock import Mock
 import pytest
 
 from kvkeep import Store
+from kvkeep.tiers.base import StrayTransferError
 from kvkeep.tiers.remote import batcher, monitor
 from kvkeep.tiers.remote.batcher import Batcher
 from kvkeep.tiers.remote.opening import open_backend
@@ -99,3 +101,47 @@ def test_closing_a_batcher_ends_its_thread(pool_threads, monkeypatch):
 def test_a_batcher_works_when_python_refuses_new_threads(monkeypatch):
     monkeypatch.setattr(threading.Thread, "start", Mock(side_effect=RuntimeError("at interpreter shutdown")))
     assert doubler()(21) == 42
+
+
+def test_items_that_arrive_during_a_batch_make_the_next_and_share_its_failure():
+    batches, under_way, go_on = [], threading.Event(), threading.Event()
+
+    def send(items):
+        batches.append(sorted(items))
+        under_way.set()
+        assert go_on.wait(30)
+        return [1 // min(items)]
+
+    call = Batcher(send, lambda _: 60)
+    with ThreadPoolExecutor(4) as callers:
+        first = callers.submit(call, 1)
+        assert under_way.wait(30)
+        later = [callers.submit(call, item) for item in (0, 2, 3)]
+        eventually(lambda: len(call._waiting) == 3)
+        go_on.set()
+    assert (first.result(), batches) == (1, [[1], [0, 2, 3]])
+    assert all(isinstance(each.exception(), ZeroDivisionError) for each in later)
+    call.close(time.monotonic() + 30)
+
+
+def test_a_batch_that_is_overdue_is_left_to_its_thread_and_the_next_goes_on(pool_threads, caplog):
+    go_on = threading.Event()
+
+    def send(items):
+        if items == ["stuck"]:
+            go_on.wait(30)
+        return items
+
+    call = Batcher(send, lambda items: 0 if items == ["stuck"] else 60)
+    with pytest.raises(StrayTransferError):
+        call("stuck")
+    assert call("next") == "next"
+    go_on.set()
+    call.close(time.monotonic() + 30)
+    assert (pool_threads(), caplog.text) == ([], "")
+
+
+def test_batches_are_sent_at_one_low_priority_and_the_caller_keeps_its_own():
+    ours, call = os.nice(0), Batcher(lambda _: [os.nice(0)], lambda _: 60)
+    assert ([call(None), call(None)], os.nice(0)) == ([min(ours + 10, 19)] * 2, ours)
+    call.close(time.monotonic() + 30)

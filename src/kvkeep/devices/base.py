@@ -15,7 +15,17 @@ class Move(NamedTuple):
     placement: Placement
 
 
-class Device(Protocol):
+class Copier(Protocol):
+    """Copies between device pages and chunks in host memory."""
+
+    def to_host(self, moves: Sequence[Move]) -> None:
+        """Fill chunks from pages. Worker threads call this; when it returns or raises, nothing is in flight."""
+
+    def to_device(self, moves: Sequence[Move]) -> None:
+        """Fill pages from chunks, on the same terms."""
+
+
+class Device(Copier, Protocol):
     """An engine's pages. The engine owns them; the store only copies."""
 
     @property
@@ -29,12 +39,6 @@ class Device(Protocol):
 
     def fence(self) -> "Fence":
         """Mark the work issued so far. Call it on the compute thread, after the pages' last reader and writer."""
-
-    def to_host(self, moves: Sequence[Move]) -> None:
-        """Fill chunks from pages. Worker threads call this; when it returns or raises, nothing is in flight."""
-
-    def to_device(self, moves: Sequence[Move]) -> None:
-        """Fill pages from chunks, on the same terms."""
 
 
 class LayeredDevice(Device, Protocol):

@@ -5,13 +5,13 @@ import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 from textwrap import shorten
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
 from kvkeep.devices.accelerator import IndexCopier
 from kvkeep.devices.banks import Bank
-from kvkeep.devices.base import Move
+from kvkeep.devices.base import Copier
 from kvkeep.devices.cpu import CpuCopier
 from kvkeep.devices.cuda import CudaPinner
 from kvkeep.errors import SettingsError
@@ -23,14 +23,6 @@ if TYPE_CHECKING:
 log = logging.getLogger("kvkeep")
 
 
-class Copier(Protocol):
-    """Moves some of one group's segments, all on one device."""
-
-    def to_host(self, moves: Sequence[Move]) -> None: ...
-
-    def to_device(self, moves: Sequence[Move]) -> None: ...
-
-
 class CopyPath(NamedTuple):
     """How one device's pages are copied."""
 
@@ -38,7 +30,7 @@ class CopyPath(NamedTuple):
     """`kernel` or `torch`."""
     detail: str
     make: Callable[[Sequence[Bank], int], Copier]
-    """Takes the banks, and the bytes in a page of their group."""
+    """Makes a copier for some of a group's banks on that device, given the bytes in a page of the group."""
 
 
 _lock = threading.Lock()

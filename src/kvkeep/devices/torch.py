@@ -13,8 +13,8 @@ import torch
 
 from kvkeep.core.layout import Layout
 from kvkeep.devices.banks import Bank, segment_bytes, stack, within
-from kvkeep.devices.base import Move
-from kvkeep.devices.copiers import Copier, choose_path, pinner_for
+from kvkeep.devices.base import Copier, Move
+from kvkeep.devices.copiers import choose_path, pinner_for
 from kvkeep.devices.streams import is_reached, record_current, sleep_until
 from kvkeep.errors import UnsupportedError
 from kvkeep.settings import load_copier

@@ -8,13 +8,16 @@ import os
 import resource
 import threading
 import time
+from functools import partial
 from typing import Protocol
 
 import numpy as np
 import numpy.typing as npt
 
 from kvkeep.core.extents import ALIGN, aligned
+from kvkeep.host.interrupts import uninterrupted
 from kvkeep.host.sizes import format_size
+from kvkeep.host.threads import ThreadPool
 
 log = logging.getLogger("kvkeep")
 
@@ -125,9 +128,9 @@ class HostMemory:
         self._bytes = allocate(aligned(size))
         self._pinning = pinning
         self._lock = threading.Lock()
-        self._faulted = self._offered = self._wanted = 0
+        self._faulted = self._wanted = 0
         self._pins: list[tuple[Pinner, int, int]] = []
-        self._thread: threading.Thread | None = None
+        self._thread = ThreadPool("pin", 1)
         self._closing = threading.Event()
 
     def view(self, offset: int, size: int, pinner: Pinner | None) -> Bytes:
@@ -145,51 +148,40 @@ class HostMemory:
             self._faulted = max(self._faulted, end - end % ALIGN)
             return
         with self._lock:
-            self._wanted = max(self._wanted, min(aligned(end, PIECE), len(self._bytes)))
-            if self._thread is None and self._has_work():
-                thread = threading.Thread(target=self._pin, args=(pinner,), name="kvkeep-pin", daemon=True)
-                with contextlib.suppress(RuntimeError):  # Python may refuse new threads while the program exits.
-                    thread.start()
-                    self._thread = thread
+            if (stop := min(aligned(end, PIECE), len(self._bytes))) > self._wanted:
+                self._thread.submit(partial(self._pin, pinner, self._wanted, stop))
+                self._wanted = stop
 
     def settle(self) -> None:
         """Wait until the pinning that has been asked for has ended."""
-        with self._lock:
-            thread = self._thread
-        if thread is not None:
-            thread.join()
+        reached = threading.Event()
+        with uninterrupted():  # A thread whose start was interrupted would outlive `close`.
+            is_queued = self._thread.submit(reached.set)
+        if is_queued:
+            reached.wait()
 
     def close(self) -> None:
         """Unpin. The memory goes back to the system with the last view of it."""
-        with self._lock:
-            self._closing.set()
-        self.settle()
+        self._closing.set()
+        self._thread.close()
         for pinner, address, size in self._pins:
             pinner.unpin(address, size)
         self._pins.clear()
         _registered.discard(self)
         self._bytes = np.empty(0, np.uint8)
 
-    def _has_work(self) -> bool:
-        return self._offered < self._wanted and not (self._closing.is_set() or self._pinning.is_refused)
-
-    def _pin(self, pinner: Pinner) -> None:
+    def _pin(self, pinner: Pinner, first: int, stop: int) -> None:
         _move_near(pinner)
-        while (piece := self._next_piece()) is not None:
+        for offset in range(first, stop, PIECE):
+            if self._closing.is_set() or self._pinning.is_refused:
+                return
+            piece = self._bytes[offset : offset + PIECE]
             fault_in(piece)  # If the driver had to do that, no thread could launch a kernel meanwhile.
             start = time.monotonic()
             if done := self._pinning.pin(pinner, piece.ctypes.data, len(piece)):
                 self._pins += [(pinner, address, size) for address, size in done]
                 _registered.add(self)
             self._closing.wait(self._pinning.pause_after(time.monotonic() - start))
-
-    def _next_piece(self) -> Bytes | None:
-        with self._lock:
-            if not self._has_work():
-                self._thread = None
-                return None
-            start, self._offered = self._offered, min(self._offered + PIECE, self._wanted)
-            return self._bytes[start : self._offered]
 
 
 def _move_near(pinner: Pinner) -> None:

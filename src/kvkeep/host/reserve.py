@@ -2,12 +2,14 @@
 
 import threading
 import weakref
+from functools import partial
 
 import numpy as np
 
 from kvkeep.core.extents import Extents
 from kvkeep.host.interrupts import uninterrupted
 from kvkeep.host.memory import HUGE_PAGE, Bytes, allocate, fault_in
+from kvkeep.host.threads import ThreadPool
 
 
 class Reserve:
@@ -18,15 +20,14 @@ class Reserve:
         self._extents = Extents(size)
         self._loans: list[tuple[weakref.ref[Bytes], int, int]] = []
         self._lock = threading.Lock()
-        self._warming: threading.Thread | None = None
+        self._thread = ThreadPool("reserve", 1)
+        self._is_warm = False
 
     def warm(self, size: int) -> None:
         """Fault in the first `size` bytes in the background, once."""
-        if self._warming is None and size:
-            thread = threading.Thread(target=self._fault_in, args=(size,), name="kvkeep-reserve", daemon=True)
+        if size and not self._is_warm:
             with uninterrupted():
-                thread.start()
-                self._warming = thread
+                self._is_warm = self._thread.submit(partial(self._fault_in, size))
 
     def take(self, size: int) -> Bytes:
         """Bytes with any contents: from the stock if there is room, else fresh."""
@@ -49,8 +50,7 @@ class Reserve:
         """The memory goes back to the system with the last loan."""
         with self._lock:
             self._bytes, self._extents, self._loans = allocate(0), Extents(0), []
-        if self._warming is not None:
-            self._warming.join()
+        self._thread.close()
 
     def _fault_in(self, size: int) -> None:
         for start in range(0, min(size, len(self._bytes)), HUGE_PAGE):

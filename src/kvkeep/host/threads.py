@@ -36,13 +36,15 @@ class ThreadPool:
             with self._lock:
                 self._add_thread()
 
-    def submit(self, task: Task) -> None:
+    def submit(self, task: Task) -> bool:
+        """Queue a task. Returns False if no thread will get to it: the pool is closed, or could start none."""
         with self._lock:
             self._unfinished += 1
             self._tasks.put(task)
             if self._working < min(self._unfinished, self._size) and not self._is_closed:
                 with contextlib.suppress(RuntimeError):  # The threads that there are will get to it.
                     self._add_thread()
+            return self._working > 0 and not self._is_closed
 
     def share(self, tasks: Iterable[Task]) -> None:
         """Run tasks on the calling thread, helped by the pool's, but never waiting for one of those to become free.
@@ -74,14 +76,14 @@ class ThreadPool:
         finally:
             failures.clear()  # Their tracebacks lead back to this list, and would keep an engine's tensors alive.
 
-    def close(self, deadline: float) -> bool:
-        """Finish the queued tasks. Returns whether that happened by the deadline."""
+    def close(self, deadline: float | None = None) -> bool:
+        """Finish the queued tasks. Returns whether that happened by the deadline, if there is one."""
         with self._lock:
             self._is_closed = True
             for _ in range(self._working):
                 self._tasks.put(None)
         for thread in self._threads:
-            thread.join(max(deadline - time.monotonic(), 0))
+            thread.join(None if deadline is None else max(deadline - time.monotonic(), 0))
         return not any(thread.is_alive() for thread in self._threads)
 
     def _add_thread(self) -> None:

@@ -15,7 +15,7 @@ import errno
 import logging
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -119,7 +119,7 @@ class DiskTier:
                     remove(self._folder.record(victim.name))
                 if not fits:
                     return Written(False, len(victims))
-                fd = self._start(header.name, spare, cleanup)
+                fd = cleanup.enter_context(self._partial_file(header.name, spare))
                 index.claim(claim)
             head[:] = np.frombuffer(encode(header, payload), np.uint8)  # Hashing first would shuffle the claims.
             with self._writes.slot(size):
@@ -161,27 +161,25 @@ class DiskTier:
             excess -= victim.size
         return victims
 
-    def _start(self, name: bytes, spare: Ref | None, cleanup: contextlib.ExitStack) -> int:
-        """Open a record's partial file, which is the spare's file if that can be reused. `cleanup` closes it."""
+    @contextlib.contextmanager
+    def _partial_file(self, name: bytes, spare: Ref | None) -> Iterator[int]:
+        """Open and lock a record's partial file, which is the spare's file if that can be reused."""
         taken = take_over(self._folder.record(spare.name), self._folder.partial(name), spare.size) if spare else None
         try:
             fd = self._folder.start_partial(name) if taken is None else taken
         except FileNotFoundError:
             self._database.in_step = False  # Someone has removed a folder.
             raise
-
-        def finish(failure: type[BaseException] | None, *_: object) -> None:
-            try:
-                if failure is not None:
-                    remove(self._folder.partial(name))  # The next writer drops the claim.
-                    self._database.in_step &= not issubclass(failure, FileNotFoundError)
-            finally:
-                self._writing.discard(name)
-                os.close(fd)
-
         self._writing.add(name)
-        cleanup.push(finish)
-        return fd
+        try:
+            yield fd
+        except BaseException as error:
+            remove(self._folder.partial(name))  # The next writer drops the claim.
+            self._database.in_step &= not isinstance(error, FileNotFoundError)
+            raise
+        finally:
+            self._writing.discard(name)
+            os.close(fd)
 
     def _read_file(self, ref: Ref, buffer: Bytes) -> Bytes:
         try:
