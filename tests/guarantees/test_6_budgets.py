@@ -3,7 +3,6 @@
 import pytest
 
 from kvkeep import Engine, RequestTooLargeError, Scheduler
-from kvkeep.engine import budget
 from kvkeep.paged.claims import attended_tokens
 from tests.support.engine import FULL, sequence
 from tests.support.models import tiny
@@ -37,7 +36,7 @@ def test_each_limit_binds_alone(limits, most):
 
 
 def test_twin_counting_only_new_tokens_overruns_the_attended_ones(monkeypatch):
-    monkeypatch.setattr(Scheduler, "_charge", lambda _, start, stop: stop - start)
+    monkeypatch.setattr("kvkeep.paged.scheduler.attended_tokens", lambda _, start, stop: stop - start)
     with CheckingEngine(FULL) as engine:
         assert busiest(engine, max_attended_tokens=120)[2] > 120
 
@@ -80,6 +79,8 @@ def test_the_workspace_fits_a_long_reused_prefix_with_few_new_tokens(kv_dtype):
 
 
 def test_twin_a_workspace_for_the_new_tokens_is_too_small(monkeypatch):
-    monkeypatch.setattr(budget, "workspace_tokens", lambda geometry, batch, context, step, attended: [step])
+    monkeypatch.setattr(
+        "kvkeep.engine.engine.workspace_tokens", lambda geometry, batch, context, step, attended: [step]
+    )
     with pytest.raises(RuntimeError, match="the workspace was planned for"):
         long_prefix_and_few_new_tokens("fp8")

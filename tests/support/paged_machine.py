@@ -62,7 +62,7 @@ class PagedMachine(RuleBasedStateMachine):
         def facts():
             sequences = [
                 (s.status, s.committed, s.history, s.capacity, [table.pages[:] for table in s.tables])
-                for s in self.cache._sequences
+                for s in self.cache.allocator.sequences
             ]
             return sequences, [list(queue) for queue in self.cache.allocator.queues.values() if queue]
 

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple
 
 import torch
 
+from kvkeep.core.closing import Closing
 from kvkeep.core.hints import DEFAULT_PRIORITY, HintsLike
 from kvkeep.core.keys import Tokens
-from kvkeep.engine import budget
-from kvkeep.engine.paged_kv import Workspace, page_layout
+from kvkeep.engine.paged_kv import Workspace, auto_size, page_layout, workspace_tokens
 from kvkeep.engine.runner import Runner
 from kvkeep.engine.sampling import Sampler, choose
 from kvkeep.errors import PagesLostError, RequestTooLargeError, SettingsError, UnsupportedError
@@ -55,7 +55,7 @@ class _Job(NamedTuple):
     stops: frozenset[int]
 
 
-class Engine:
+class Engine(Closing):
     """Continuous batching with prefix reuse. The other keywords are the settings; docs/batching.md lists them all.
 
     Call it from one thread, except for `cancel`. The model must stay as it is while any request is unfinished.
@@ -83,7 +83,7 @@ class Engine:
         self._requests: dict[Completion, Request] = {}
         self._cancelled: list[Completion] = []
         self._namespace: bytes | None = None
-        """Kept until the next step, so that requests which are submitted together check the model once."""
+        """The model's namespace. It is kept until the next step, so a burst of requests checks the model once."""
         try:
             with uninterrupted():
                 self._store = Store(**settings)
@@ -97,7 +97,7 @@ class Engine:
             # Past these limits, KV depends on how a prompt is cut into steps.
             self._context = min(filter(None, [context_length(config), identity.rope_limit, verdict.window_limit]))
             layout = page_layout(spec, kv_dtype == "fp8")
-            size = budget.auto_size(layout, device, batch, self._context, step) if size is None else size
+            size = auto_size(layout, device, batch, self._context, step) if size is None else size
             self._cache = PagedCache(
                 layout,
                 f"transformers engine 1 {kv_dtype}",
@@ -115,7 +115,7 @@ class Engine:
                 schedule=schedule,
             )
             geometry = self._cache.allocator.geometry
-            tokens = budget.workspace_tokens(geometry, batch, self._context, step, max_attended_tokens)
+            tokens = workspace_tokens(geometry, batch, self._context, step, max_attended_tokens)
             workspace = Workspace(spec, self._cache, tokens, kv_dtype == "fp8")
             self._sizes = {"device_bytes": geometry.size, "workspace_bytes": workspace.size}
             # Llama 4 scales its queries by their column, not by their position.
@@ -198,8 +198,9 @@ class Engine:
         changed = []
         self._namespace = None
         while self._cancelled:
-            completion = self._cancelled.pop()
-            changed += [completion] if self._finish(completion, "cancelled") else []
+            if (completion := self._cancelled.pop()) in self._requests:
+                self._finish(completion, "cancelled")
+                changed.append(completion)
         unfinished: dict[Request, Completion] = {}
         try:
             with uninterrupted():
@@ -247,12 +248,6 @@ class Engine:
             self._close()
             raise
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
     def _close(self) -> None:
         self._runner = None
         try:
@@ -284,13 +279,11 @@ class Engine:
                     self._finish(completion, "stop" if token in stops else "length")
         return [job.completion for work, job in zip(rows, jobs, strict=True) if work.samples]
 
-    def _finish(self, completion: Completion, reason: Literal["stop", "length", "cancelled"]) -> bool:
-        """End a request. False if it had finished before."""
-        if completion not in self._requests:
-            return False
-        with uninterrupted():
-            request = self._requests.pop(completion)
-            completion.finish_reason = reason
-            del self._jobs[request]
-            self._scheduler.finish(request)
-        return True
+    def _finish(self, completion: Completion, reason: Literal["stop", "length", "cancelled"]) -> None:
+        """End a request, unless it has finished."""
+        if completion in self._requests:
+            with uninterrupted():
+                request = self._requests.pop(completion)
+                completion.finish_reason = reason
+                del self._jobs[request]
+                self._scheduler.finish(request)

@@ -1,11 +1,11 @@
-"""Keys and values in pages, and the workspace in which a layer reads them.
+"""Keys and values in pages, the workspace in which a layer reads them, and the sizes of both.
 
 A page holds each tensor as [token, head, width]. A layer writes its new tokens to the pages, and then all that it
 attends to is gathered from them, so it sees the same bytes whether they were computed now or reused.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -13,8 +13,12 @@ import torch
 
 from kvkeep.core.extents import aligned
 from kvkeep.core.layout import Layout
+from kvkeep.core.retention import State
 from kvkeep.integrations.transformers.cache_spec import PAGE_TOKENS, AttentionLayer, CacheSpec, TensorSpec
 from kvkeep.paged.cache import PagedCache
+from kvkeep.paged.claims import peak_pages
+from kvkeep.paged.geometry import Geometry
+from kvkeep.paged.torch_arena import free_memory
 
 _FP8 = torch.float8_e4m3fn
 _SCALE = torch.bfloat16
@@ -28,6 +32,27 @@ def page_layout(spec: CacheSpec, fp8: bool) -> Layout:
         sizes = (size * PAGE_TOKENS for spec in _tensor_specs(layers) for size in _fp8_sizes(spec))
         groups[index] = replace(groups[index], segments=tuple(sizes))
     return Layout(tuple(groups))
+
+
+def auto_size(layout: Layout, device: torch.device, batch: int, context: int, step: int) -> int:
+    """The default `device_size`: a full batch at the longest context, capped at a share of the free memory."""
+    geometry = Geometry.plan(layout, 0)
+    full = geometry.slabs_for([batch * pages for pages in peak_pages(layout, context, step)]) * geometry.slab_bytes
+    return min(full, free_memory(device) // (4 if device.type == "cpu" else 2))
+
+
+def workspace_tokens(geometry: Geometry, batch: int, context: int, step: int, attended: int | None) -> list[int]:
+    """By attention group, the tokens that one pass may attend to.
+
+    That is never the new tokens alone: one new token after a reused prefix attends to all of it (guarantee 6).
+    """
+    tokens = []
+    for index, group in enumerate(geometry.layout.groups):
+        if not isinstance(group.retention, State):
+            longest = min(context, group.retention.lookback + step)
+            held = geometry.page_count(index) * group.page_tokens
+            tokens.append(min(batch * longest, held if attended is None else attended))
+    return tokens
 
 
 class Slots:
@@ -78,14 +103,18 @@ class _Scratch(NamedTuple):
 class PagedTensor:
     """The keys, or the values, of one layer."""
 
-    def __init__(
-        self, spec: TensorSpec, data: torch.Tensor, scales: torch.Tensor | None, scratch: _Scratch, last_segment: int
-    ) -> None:
-        self.last_segment = last_segment
+    def __init__(self, cache: PagedCache, group: int, at: int, spec: TensorSpec, scratch: _Scratch, fp8: bool) -> None:
+        """`at` is its position among the group's tensors."""
+        shape = (PAGE_TOKENS, *spec.shape)
+        self.last_segment = 2 * at + 1 if fp8 else at
         self._dtype = spec.dtype
-        self._data = _Segment(data)
-        self._scales = None if scales is None else _Segment(scales)
         self._scratch = scratch
+        self._scales = None
+        if fp8:
+            self._data = _Segment(cache.tensor(group, 2 * at, torch.uint8, shape))
+            self._scales = _Segment(cache.tensor(group, 2 * at + 1, _SCALE, (*shape[:-1], 1)))
+        else:
+            self._data = _Segment(cache.tensor(group, at, spec.dtype, shape))
 
     def update(self, new: torch.Tensor, written: Slots, attended: Slots) -> torch.Tensor:
         """Store `new`, and return the attended tokens. Both are shaped [row, head, token, width]."""
@@ -103,7 +132,7 @@ class PagedTensor:
 
 
 class Workspace:
-    """Room for one layer of each group to read `tokens[group]` tokens, allocated once (guarantee 6).
+    """Memory, allocated once, into which one layer of each group gathers up to `tokens[group]` tokens (guarantee 6).
 
     Groups do not share it, because some models hand the last layer of a group on to later layers.
     """
@@ -116,7 +145,7 @@ class Workspace:
         for group, layers in enumerate(spec.attention_groups):
             specs = _tensor_specs(layers)
             scratches = [self._allocate(specs[part::2], tokens[group], fp8) for part in range(2)]
-            tensors = list(_paged_tensors(cache, group, specs, scratches, fp8))
+            tensors = [PagedTensor(cache, group, at, each, scratches[at % 2], fp8) for at, each in enumerate(specs)]
             for layer, keys, values in zip(layers, tensors[::2], tensors[1::2], strict=True):
                 self.tensors[layer.layer] = group, keys, values
 
@@ -126,20 +155,6 @@ class Workspace:
         self.size += sum(sizes)
         with torch.inference_mode(False):
             return _Scratch(*(torch.empty(size, dtype=torch.uint8, device=specs[0].device) for size in sizes))
-
-
-def _paged_tensors(
-    cache: PagedCache, group: int, specs: list[TensorSpec], scratches: list[_Scratch], fp8: bool
-) -> Iterator[PagedTensor]:
-    for at, spec in enumerate(specs):
-        shape = (PAGE_TOKENS, *spec.shape)
-        if fp8:
-            scales = cache.tensor(group, 2 * at + 1, _SCALE, (*shape[:-1], 1))
-            yield PagedTensor(
-                spec, cache.tensor(group, 2 * at, torch.uint8, shape), scales, scratches[at % 2], 2 * at + 1
-            )
-        else:
-            yield PagedTensor(spec, cache.tensor(group, at, spec.dtype, shape), None, scratches[at % 2], at)
 
 
 def _tensor_specs(layers: Sequence[AttentionLayer]) -> list[TensorSpec]:

@@ -23,8 +23,7 @@ from kvkeep.integrations.transformers.model_inputs import make_batch
 from kvkeep.paged.cache import PagedCache
 from kvkeep.paged.scheduler import Work
 
-_PASS_PADDING = {"cpu": 2048}
-_ACCELERATOR_PASS_PADDING = 1 << 16
+_CPU_PADDING, _ACCELERATOR_PADDING = 2048, 1 << 16
 """Padded tokens that take about as long to attend to as another forward pass takes."""
 
 
@@ -38,7 +37,7 @@ class Runner:
         self._spec = spec
         self._workspace = workspace
         self._accepted = inspect.signature(type(model).forward).parameters
-        self._padding = _PASS_PADDING.get(model.device.type, _ACCELERATOR_PASS_PADDING) if can_pad else 0
+        self._padding = (_CPU_PADDING if model.device.type == "cpu" else _ACCELERATOR_PADDING) if can_pad else 0
         self._windows = [layers[0].window for layers in spec.attention_groups]
         self._states = [
             (state, cache.tensor(len(self._windows), at, state.tensor.dtype, state.tensor.shape))

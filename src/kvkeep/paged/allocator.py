@@ -1,9 +1,10 @@
 """The allocator of device pages. It makes room by evicting pages that no active sequence uses."""
 
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 from itertools import chain, islice
 from operator import add
+from typing import TYPE_CHECKING
 
 from kvkeep.core.hints import MAX_PRIORITY
 from kvkeep.errors import OutOfPagesError
@@ -11,6 +12,9 @@ from kvkeep.paged.claims import RetentionRules
 from kvkeep.paged.geometry import Arena, Geometry
 from kvkeep.paged.offloader import Offloader
 from kvkeep.paged.page_index import GONE, Page, PageIndex
+
+if TYPE_CHECKING:
+    from kvkeep.paged.sequence import Sequence
 
 HELD = MAX_PRIORITY + 1
 """The queue of pages that suspended sequences want back. They go after all that is merely cached."""
@@ -71,7 +75,7 @@ class FreeList:
                 self.free_slabs.append(number // each)
 
     def emptiest(self, group: int) -> list[int]:
-        """The used pages of the group's slab that has the fewest."""
+        """The numbers of the pages in the group's emptiest slab."""
         each, gaps = self._slab_pages[group], self.gaps[group]
         slab = max(gaps, key=lambda slab: len(gaps[slab]))
         return sorted(set(range(slab * each, (slab + 1) * each)).difference(gaps[slab]))
@@ -89,17 +93,16 @@ class Allocator:
     """Counts each page's users, and evicts idle pages: the lowest priority first, then the least recently used.
 
     `has_room` needs only the counts of pages in use, because the allocator compacts a group's pages when another group
-    needs a slab. It calls `on_move` with the group if that renumbers a page in use.
+    needs a slab. That renumbers them, in the tables of the open `sequences` too.
     """
 
-    def __init__(
-        self, geometry: Geometry, arena: Arena, index: PageIndex, offloader: Offloader, on_move: Callable[[int], None]
-    ) -> None:
+    def __init__(self, geometry: Geometry, arena: Arena, index: PageIndex, offloader: Offloader) -> None:
         self.geometry = geometry
         self.rules = RetentionRules(geometry.layout)
         self.arena = arena
         self.index = index
         self.offloader = offloader
+        self.sequences: dict[Sequence, None] = {}
         self.free_list = FreeList(geometry)
         self.used = [0] * len(geometry.slab_pages)
         self.present = [0] * len(geometry.slab_pages)
@@ -107,16 +110,22 @@ class Allocator:
         self.queues: defaultdict[int, OrderedDict[Page, None]] = defaultdict(OrderedDict)
         self._movable: dict[int, dict[int, Page]] = {at: {} for at, each in enumerate(geometry.slab_pages) if each > 1}
         """By number, the pages of the groups that have several in a slab."""
-        self._on_move = on_move
 
-    def has_room(self, wanted: Sequence[int]) -> bool:
+    def counts(self, groups: Iterable[int]) -> list[int]:
+        """Pages by group, given the group of each page."""
+        counts = [0] * len(self.used)
+        for group in groups:
+            counts[group] += 1
+        return counts
+
+    def has_room(self, wanted: list[int]) -> bool:
         """Whether this many more pages of each group can be in use."""
         return self.geometry.slabs_for(list(map(add, self.used, wanted))) <= self.geometry.slabs
 
-    def check_room(self, wanted: Sequence[int]) -> None:
+    def check_room(self, wanted: list[int]) -> None:
         if not self.has_room(wanted):
             raise OutOfPagesError(
-                f"there is no room for {list(wanted)} more pages, by group, beside the {self.used} that active "
+                f"there is no room for {wanted} more pages, by group, beside the {self.used} that active "
                 "sequences use; suspend or close one"
             )
 
@@ -141,12 +150,9 @@ class Allocator:
                 self._movable[group].update(zip(numbers, fresh[-1], strict=True))
         return fresh
 
-    def duplicate(self, sources: Sequence[Page]) -> list[Page]:
+    def duplicate(self, sources: list[Page]) -> list[Page]:
         """A new page with the bytes of each source. The sources must be in use, and of different groups."""
-        wanted = [0] * len(self.used)
-        for source in sources:
-            wanted[source.group] += 1
-        fresh = self.allocate(wanted)
+        fresh = self.allocate(self.counts([source.group for source in sources]))
         for source in sources:
             self.arena.copy(source.group, [source.number], [fresh[source.group][0].number])
         return [fresh[source.group][0] for source in sources]
@@ -177,7 +183,7 @@ class Allocator:
         if others:
             self._retire_unshared(others)
 
-    def release_holds(self, held: Sequence[Page]) -> None:
+    def release_holds(self, held: list[Page]) -> None:
         """Undo the holds that a sequence put on its pages when it was suspended."""
         for page in held:
             page.holds -= 1
@@ -185,7 +191,7 @@ class Allocator:
         self.use(idle)
         self.release(idle)
 
-    def release_loading(self, pages: Sequence[Page], priority: int) -> None:
+    def release_loading(self, pages: list[Page], priority: int) -> None:
         """Make pages evictable while a prefetch is still filling them."""
         queue = self.queues[priority]
         for page in pages:
@@ -244,7 +250,8 @@ class Allocator:
             page = movable[target] = movable.pop(source)
             page.number = target
         if any(movable[number].users for number in targets):
-            self._on_move(group)
+            for sequence in self.sequences:
+                sequence.tables[group].changed(0)
 
     def _remove_idle(self, idle: list[Page]) -> None:
         for page in idle:

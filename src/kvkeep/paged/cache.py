@@ -4,9 +4,9 @@ import operator
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal
 
+from kvkeep.core.closing import Closing
 from kvkeep.core.hints import DEFAULT_PRIORITY, MAX_PRIORITY
 from kvkeep.core.keys import Key, Keys, Tokens, digest
 from kvkeep.core.layout import Layout
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 Saving = Literal["eager", "on_eviction"]
 
 
-class PagedCache:
+class PagedCache(Closing):
     """Owns `device_size` bytes of pages. Call it from one thread: the one that issues the model's work.
 
     `namespace` must cover all that decides the bytes besides the tokens, as for `Keys`. `device` is a torch device,
@@ -58,8 +58,7 @@ class PagedCache:
         if store is not None and settings:
             raise SettingsError(f"{next(iter(settings))}: a cache that is given a store takes no settings for one")
         self.layout = layout
-        self._namespace, self._model, self._eager = namespace, model, save == "eager"
-        self._sequences: dict[Sequence, None] = {}
+        self._namespace, self._model = namespace, model
         self._own_store: Store | None = None
         try:
             with uninterrupted():
@@ -70,8 +69,8 @@ class PagedCache:
             if copier == "kernel":
                 using(arena.fence(), copier)  # An arena that it cannot copy is refused now.
             index = PageIndex(layout, partial_pages)
-            offloader, on_move = Offloader(store, arena, index), partial(_renumber, self._sequences)
-            self._allocator: Allocator | None = Allocator(geometry, arena, index, offloader, on_move)
+            offloader = Offloader(store, arena, index, eager=save == "eager")
+            self._allocator: Allocator | None = Allocator(geometry, arena, index, offloader)
         except BaseException:
             self._release()
             raise
@@ -131,7 +130,7 @@ class PagedCache:
 
     def check(self) -> None:
         """Raise AssertionError if any invariant is broken. It takes time in proportion to the pages."""
-        invariants.check(self.allocator, self._sequences)
+        invariants.check(self.allocator)
 
     def flush(self) -> bool:
         """Save every committed page that is not saved yet, and wait. False if a save missed its deadline."""
@@ -146,7 +145,7 @@ class PagedCache:
         """Close the sequences, flush, and let go of the memory."""
         try:
             if self._allocator is not None:
-                for sequence in list(self._sequences):
+                for sequence in list(self._allocator.sequences):
                     sequence.close()
                 self.flush()
             self._release()
@@ -154,23 +153,13 @@ class PagedCache:
             self._release()
             raise
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
     def open_prompt(self, prompt: Prompt, priority: int, loading: reuse.Loading) -> Sequence:
         """Internal: `open`, with a choice of how the hit is loaded."""
         hit, runs = reuse.take_hit(self.allocator, prompt, loading)
-        return Sequence(
-            self.allocator, self._sequences, prompt.with_priority(priority), runs, hit, priority, self._eager
-        )
+        return Sequence(self.allocator, prompt.with_priority(priority), runs, priority, committed=hit, history=hit)
 
     def as_prompt(self, tokens: Tokens | Prompt) -> Prompt:
         """Internal: hash these tokens, unless they are a `Prompt` already."""
-        if self._allocator is None:
-            raise RuntimeError("this cache is closed")
         return tokens if isinstance(tokens, Prompt) else self.prompt(tokens)
 
     def _arena(self, needed: str, otherwise: str) -> Any:
@@ -182,11 +171,6 @@ class PagedCache:
         self._allocator = None
         if self._own_store is not None:
             self._own_store.close()
-
-
-def _renumber(sequences: dict[Sequence, None], group: int) -> None:
-    for sequence in sequences:
-        sequence.tables[group].changed(0)
 
 
 def check_count(name: str, value: object) -> int:

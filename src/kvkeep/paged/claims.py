@@ -16,7 +16,7 @@ Claim = tuple[int, int, int]
 
 
 class RetentionRules:
-    """A layout's retentions as plain numbers, since `claims` runs several times for each token of each sequence."""
+    """Computes a layout's claims. It keeps the retentions as plain numbers, since that runs several times a token."""
 
     def __init__(self, layout: Layout) -> None:
         groups = layout.groups

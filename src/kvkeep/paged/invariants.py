@@ -1,7 +1,6 @@
 """`PagedCache.check`: recount all the bookkeeping from scratch, and compare."""
 
 from collections import Counter
-from collections.abc import Iterable
 
 from kvkeep.core.retention import State
 from kvkeep.paged.allocator import DRAINING, HELD, Allocator
@@ -10,10 +9,10 @@ from kvkeep.paged.page_index import GONE, Page
 from kvkeep.paged.sequence import Sequence
 
 
-def check(allocator: Allocator, sequences: Iterable[Sequence]) -> None:
+def check(allocator: Allocator) -> None:
     users: Counter[Page] = Counter()
     holds: Counter[Page] = Counter()
-    for sequence in sequences:
+    for sequence in allocator.sequences:
         users.update(_check_sequence(allocator, sequence))
         holds.update(page for page in sequence.held if page.number != GONE)
     leases = Counter(page for copy in allocator.offloader.in_flight for page in copy.pages())
@@ -33,7 +32,7 @@ def check(allocator: Allocator, sequences: Iterable[Sequence]) -> None:
 
 
 def _check_sequence(allocator: Allocator, sequence: Sequence) -> list[Page]:
-    """Returns the pages that it uses."""
+    """Check one sequence, and return the pages that it uses."""
     _require(sequence.committed <= sequence.history <= sequence.capacity, "a sequence's lengths are out of order")
     _require(sequence.status == "suspended" or not sequence.held, "an active sequence has holds")
     used = []
@@ -78,10 +77,8 @@ def _check_memory(allocator: Allocator, pages: set[Page]) -> None:
         owned = {number // each for number in numbers}
         _require(len(set(numbers)) == len(numbers) == len(owned) * each, "pages are not conserved")
         slabs += owned
-    _require(
-        sorted(slabs) == list(range(allocator.geometry.slabs - len(allocator.free_list.untouched))),
-        "slabs are not conserved",
-    )
+    touched = allocator.geometry.slabs - len(allocator.free_list.untouched)
+    _require(sorted(slabs) == list(range(touched)), "slabs are not conserved")
 
 
 def _require(condition: object, problem: str) -> None:

@@ -44,9 +44,10 @@ class Transfer(NamedTuple):
 class Offloader:
     """Starts and tracks transfers. Leases end in `collect`, on the owner's thread, so no worker touches a `Page`."""
 
-    def __init__(self, store: Store, arena: Arena, index: PageIndex) -> None:
+    def __init__(self, store: Store, arena: Arena, index: PageIndex, eager: bool) -> None:
         self.store = store
         self.has_tiers = store.room > 0
+        self.is_eager = eager and self.has_tiers
         self.chunk_tokens = arena.layout.chunk_tokens(store.settings.chunk_tokens)
         self.in_flight: list[Transfer] = []
         self.lost: set[Page] = set()
@@ -64,8 +65,6 @@ class Offloader:
 
     def save(self, prompt: Prompt, runs: Sequence[tuple[int, range]], *, again: bool = False) -> None:
         """Save the chunks around these runs, as far as they are on the device and, unless `again`, still unsaved."""
-        if not self.has_tiers:
-            return
         offered: list[Run] = []
         sizes = [group.cell_pages(self.chunk_tokens) for group in self._groups]
         cells = {(at, n) for at, run in runs if run for n in range(run.start // sizes[at], run[-1] // sizes[at] + 1)}
@@ -87,7 +86,7 @@ class Offloader:
     def save_pages(self, pages: Iterable[Page]) -> None:
         """Save those of these pages that are whole and unsaved."""
         runs: defaultdict[Prompt, list[tuple[int, range]]] = defaultdict(list)
-        for page in pages if self.has_tiers else ():
+        for page in pages:
             if not page.saved and page.key is not None and page.prompt is not None:
                 runs[page.prompt].append((page.group, range(page.index, page.index + 1)))
         for prompt, places in runs.items():

@@ -37,13 +37,13 @@ class Page:
     index: int = field(init=False)
     """Its place in `prompt`."""
     tokens: int = field(init=False)
-    """How many of its tokens are that prompt's."""
+    """How many tokens it holds: a whole page's, or fewer in a sequence's last page."""
 
 
 class PageIndex:
-    """Whole pages by key. With `partial`, pages are also found by the page before them, to match their first tokens.
+    """Finds whole pages by key. With `partial`, it also finds the pages that follow a key, to match their first tokens.
 
-    Mostly that costs nothing: a page's own prompt names the one after it. Only branches are listed, in `by_parent`.
+    Usually the prompt of a page names the next one, so `by_parent` lists only the pages at which prompts branch.
     """
 
     def __init__(self, layout: Layout, partial: bool) -> None:

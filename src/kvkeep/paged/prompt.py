@@ -54,7 +54,7 @@ class Prompt:
         return twin
 
     def private(self, length: int) -> "Prompt":
-        """Keys that nobody else can derive, for the uncommitted pages of a suspended sequence."""
+        """A prompt with random keys, under which a suspended sequence keeps its uncommitted pages."""
         layout = self.keys.layout
         blank = np.zeros(aligned(max(length, 1), layout.hit_tokens), np.uint32)
         keys = Keys(layout, secrets.token_bytes(32), blank, model=self.keys.model, hints=self.keys.hints)

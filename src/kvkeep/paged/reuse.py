@@ -2,7 +2,6 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Sequence
 from itertools import chain, starmap
 from typing import Literal
 
@@ -16,6 +15,8 @@ from kvkeep.paged.prompt import Prompt
 
 WantedRun = tuple[Prompt, int, range]
 """A run of one group's whole pages, under the keys of a prompt."""
+Found = list[list[Page | None]]
+"""For each wanted run, its pages on the device, with None for those that are not there."""
 Loading = Literal["whole", "layered", "none"]
 """How a hit comes from the tiers: all before the sequence opens, layer by layer after that, or not at all."""
 
@@ -63,20 +64,20 @@ def extension(allocator: Allocator, prompt: Prompt, length: int) -> tuple[int, l
 
 
 def acquire(
-    allocator: Allocator, wants: Sequence[WantedRun], spare: Sequence[int], seconds: float | None, layered: bool = False
+    allocator: Allocator, wants: list[WantedRun], spare: list[int], seconds: float | None = None, layered: bool = False
 ) -> list[Run] | None:
     """Become a user of all the wanted pages, loading those that the device lacks. None if one is in no tier.
 
-    Raises OutOfPagesError, before changing anything, unless there is room for them and `spare` pages besides.
+    Raises OutOfPagesError, before changing anything, unless they fit, with one more page of each group in `spare`.
     """
     found = list(starmap(allocator.index.find, wants))
     if all(map(all, found)):
-        if any(spare):
-            allocator.check_room(_not_in_use(wants, found, spare))
+        if spare:
+            allocator.check_room(_not_in_use(allocator, wants, found, spare))
         return _use(allocator, wants, found)
     if not allocator.offloader.has_tiers:
         return None
-    allocator.check_room(_not_in_use(wants, found, spare))
+    allocator.check_room(_not_in_use(allocator, wants, found, spare))
     borrowed = [page for _, _, pages in _use(allocator, wants, found) for page in pages]
     try:
         loads = _start_loads(allocator, wants, found, seconds, layered)
@@ -92,24 +93,13 @@ def take_hit(allocator: Allocator, prompt: Prompt, loading: Loading) -> tuple[in
     """The length of a prompt's hit, and runs of pages in use, from which a sequence can continue there."""
     allocator.offloader.store.witness(prompt.keys)
     length, runs = _take_whole_hit(allocator, prompt, loading)
-    states = allocator.rules.states
-    sources = [pages[0] for group, _, pages in runs if group in states] if states else []
     try:
-        if not states:
-            return _extend(allocator, prompt, length, runs)
-        runs = [run for run in runs if run[0] not in states]
-        live = (
-            allocator.duplicate(sources)
-            if length
-            else [pages[0] for pages in allocator.allocate(_state_pages(allocator)) if pages]
-        )
-        return length, runs + [(page.group, 0, [page]) for page in live]
+        if allocator.rules.states:
+            return length, _with_live_states(allocator, runs)
+        return _extend(allocator, prompt, length, runs)
     except BaseException:
         allocator.release(page for _, _, pages in runs for page in reversed(pages))
         raise
-    finally:
-        if sources:
-            allocator.release(sources)
 
 
 def prefetch(allocator: Allocator, prompt: Prompt, priority: int) -> None:
@@ -119,7 +109,7 @@ def prefetch(allocator: Allocator, prompt: Prompt, priority: int) -> None:
         return
     wants = wants_at(prompt, whole_hit(allocator, prompt))
     found = [allocator.index.find(*want) for want in wants]
-    if all(map(all, found)) or not allocator.has_room(_not_in_use(wants, found, [0] * len(allocator.used))):
+    if all(map(all, found)) or not allocator.has_room(_not_in_use(allocator, wants, found, spare=[])):
         return
     present = [page for pages in found for page in pages if page]
     allocator.use(present)
@@ -137,11 +127,8 @@ def _take_whole_hit(allocator: Allocator, prompt: Prompt, loading: Loading) -> t
         prompt.keys.visit.miss = None
         length = whole_hit(allocator, prompt, counts=True)
         seconds = max(timeout - (time.monotonic() - start), timeout / 4)
-        if (
-            loaded := acquire(
-                allocator, wants_at(prompt, length), _state_pages(allocator), seconds, loading == "layered"
-            )
-        ) is not None:
+        loaded = acquire(allocator, wants_at(prompt, length), allocator.rules.states, seconds, loading == "layered")
+        if loaded is not None:
             return length, loaded
     length = whole_hit(allocator, prompt, tiers=False)  # After one failure, the tiers get no second try.
     runs = []
@@ -149,15 +136,16 @@ def _take_whole_hit(allocator: Allocator, prompt: Prompt, loading: Loading) -> t
         pages = list(map(allocator.index.by_key[group].__getitem__, prompt.keys.pages(group, range(length // tokens))))
         allocator.use(pages)
         runs.append((group, 0, pages))
-    return length, runs or acquire(allocator, wants_at(prompt, length), _state_pages(allocator), None) or []
+    return length, runs or acquire(allocator, wants_at(prompt, length), allocator.rules.states) or []
 
 
-def _state_pages(allocator: Allocator) -> list[int]:
-    """By group, the pages for a sequence's own recurrent states."""
-    pages = [0] * len(allocator.used)
-    for group in allocator.rules.states:
-        pages[group] = 1
-    return pages
+def _with_live_states(allocator: Allocator, runs: list[Run]) -> list[Run]:
+    """Replace a hit's snapshots with copies that the sequence may update. With no hit, the states get new pages."""
+    states = allocator.rules.states
+    snapshots = [pages[0] for group, _, pages in runs if group in states]
+    live = allocator.duplicate(snapshots) if snapshots else chain(*allocator.allocate(allocator.counts(states)))
+    allocator.release(snapshots)
+    return [run for run in runs if run[0] not in states] + [(page.group, 0, [page]) for page in live]
 
 
 def _extend(allocator: Allocator, prompt: Prompt, length: int, runs: list[Run]) -> tuple[int, list[Run]]:
@@ -182,7 +170,7 @@ def _extend(allocator: Allocator, prompt: Prompt, length: int, runs: list[Run]) 
     return reach, runs + [(at, length // groups[at].page_tokens, pages) for at, pages in enumerate(found)]
 
 
-def _use(allocator: Allocator, wants: Sequence[WantedRun], found: list[list[Page | None]]) -> list[Run]:
+def _use(allocator: Allocator, wants: list[WantedRun], found: Found) -> list[Run]:
     runs = []
     for at, (_, group, run) in enumerate(wants):
         pages = list(filter(None, found[at]))
@@ -191,20 +179,16 @@ def _use(allocator: Allocator, wants: Sequence[WantedRun], found: list[list[Page
     return runs
 
 
-def _not_in_use(wants: Sequence[WantedRun], found: list[list[Page | None]], spare: Sequence[int]) -> list[int]:
+def _not_in_use(allocator: Allocator, wants: list[WantedRun], found: Found, spare: list[int]) -> list[int]:
     """By group, how many more pages would be in use with the wanted and the spare ones."""
-    counts = list(spare)
+    counts = allocator.counts(spare)
     for (_, group, _), pages in zip(wants, found, strict=True):
         counts[group] += len([page for page in pages if page is None or not page.users])
     return counts
 
 
 def _start_loads(
-    allocator: Allocator,
-    wants: Sequence[WantedRun],
-    found: list[list[Page | None]],
-    seconds: float | None,
-    layered: bool = False,
+    allocator: Allocator, wants: list[WantedRun], found: Found, seconds: float | None, layered: bool = False
 ) -> list[Transfer]:
     """Allocate the pages that were not found, and start filling them."""
     missing = [0] * len(allocator.used)

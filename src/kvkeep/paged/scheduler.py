@@ -5,7 +5,7 @@ So every step advances the oldest, and nothing starves.
 """
 
 from array import array
-from collections import deque
+from collections import OrderedDict
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -32,18 +32,18 @@ class Request:
     max_new_tokens: int
     priority: int
     prompt: Prompt
-    """It grows with the output."""
+    """The prompt and its keys, extended by each new token."""
     max_step: int
     """The longest chunk with which it still fits alone."""
     output: list[int] = field(default_factory=list)
     cached_tokens: int = 0
     miss: str | None = None
-    """Why that is less than it could have been, where there are tiers to tell."""
+    """Why fewer tokens were cached than could have been. Without tiers, it stays None."""
     finished: bool = False
     sequence: Sequence | None = None
     work: "Work | None" = None
     events: set[str] = field(default_factory=set)
-    """What has happened to it, of the things that are done or counted only once."""
+    """The one-off events so far: prefetched, opened, suspended, recomputed or lost."""
 
     @property
     def tokens(self) -> "array[int]":
@@ -73,6 +73,8 @@ class Work(NamedTuple):
 
 @dataclass
 class _Budget:
+    """What is left of a step's limits."""
+
     requests: int
     tokens: int
     attended: int
@@ -111,16 +113,15 @@ class Scheduler:
         self._has_states = any(isinstance(group.retention, State) for group in cache.layout.groups)
         self._mark_tokens = max(MARK_TOKENS // self._layout.hit_tokens, 1) * self._layout.hit_tokens
         self._running: list[Request] = []
-        self._waiting: deque[Request] = deque()
-        """Both lists are oldest first, and all that run are older than all that wait."""
-        self._pending = 0
+        self._waiting: OrderedDict[Request, None] = OrderedDict()
+        """Both are oldest first, and all that run are older than all that wait."""
         self.suspended = 0
         self.recomputed = 0
         """How many requests have been suspended, and how many recomputed."""
 
     def __len__(self) -> int:
         """The requests that have not finished."""
-        return self._pending
+        return len(self._running) + len(self._waiting)
 
     def add(
         self, tokens: Tokens | Prompt, max_new_tokens: int, *, priority: int = DEFAULT_PRIORITY, hints: HintsLike = None
@@ -135,8 +136,7 @@ class Scheduler:
         prompt = prompt.with_priority(priority)
         length = len(prompt) + check_count("max_new_tokens", max_new_tokens) - 1
         request = Request(len(prompt), max_new_tokens, prompt.keys.hints.priority, prompt, self._longest_step(length))
-        self._waiting.append(request)
-        self._pending += 1
+        self._waiting[request] = None
         return request
 
     def step(self) -> list[Work]:
@@ -148,7 +148,7 @@ class Scheduler:
             for work in step:
                 work.request.work = None
             raise
-        if self._pending and not step and not any(request.work for request in self._running):
+        if not step and len(self) and not any(request.work for request in self._running):
             raise OutOfPagesError("sequences that this scheduler does not manage leave no room for its oldest request")
         return step
 
@@ -174,17 +174,16 @@ class Scheduler:
 
     def finish(self, request: Request) -> None:
         """End a request early, at a stop token or to cancel it. First issue any of its work that you hold."""
-        if not request.finished:
-            request.finished, request.work = True, None
-            self._pending -= 1
-            if request in self._running:
-                self._running.remove(request)
-            self._drop_pages(request)
+        request.finished, request.work = True, None
+        self._waiting.pop(request, None)
+        if request in self._running:
+            self._running.remove(request)
+        self._drop_pages(request)
 
     def _fill(self, step: list[Work], budget: _Budget) -> None:
         if not all(self._plan(request, budget, step) for request in self._running if request.work is None):
             return
-        while (request := self._next_waiting()) is not None and self._admit(request, budget, step):
+        while (request := next(iter(self._waiting), None)) is not None and self._admit(request, budget, step):
             if not self._plan(request, budget, step):
                 return
         if request is not None and "prefetched" not in request.events and self._has_room(request):
@@ -216,7 +215,7 @@ class Scheduler:
         sequence = request.sequence
         assert sequence is not None
         start = sequence.history
-        room = min(budget.tokens, request.max_step, budget.attended - self._charge(start, start))
+        room = min(budget.tokens, request.max_step, budget.attended - attended_tokens(self._layout, start, start))
         stop = min(start + room, len(request.prompt))
         if self._has_states:
             stop = min(stop, self._next_mark(request, start))
@@ -237,11 +236,8 @@ class Scheduler:
         step.append(request.work)
         budget.requests -= 1
         budget.tokens -= stop - start
-        budget.attended -= self._charge(start, stop)
+        budget.attended -= attended_tokens(self._layout, start, stop)
         return True
-
-    def _charge(self, start: int, stop: int) -> int:
-        return attended_tokens(self._layout, start, stop)
 
     def _next_mark(self, request: Request, start: int) -> int:
         """The next length after `start` at which recurrent states are kept, and an eager cache saves."""
@@ -249,12 +245,17 @@ class Scheduler:
         regular = start - start % self._mark_tokens + self._mark_tokens
         return min(last, regular) if start < last else regular
 
+    def _requeue(self, request: Request) -> None:
+        self._running.remove(request)
+        self._waiting[request] = None
+        self._waiting.move_to_end(request, last=False)
+
     def _preempt(self, request: Request) -> None:
-        self._waiting.appendleft(self._running.pop())
+        self._requeue(request)
         assert request.sequence is not None
         if request.sequence.history and request.stores and self._can_suspend(request.sequence):
             request.sequence.suspend()
-            self._count(request, "suspended")
+            self.suspended += _first_time(request, "suspended")
         else:
             self._recompute(request)
 
@@ -266,19 +267,14 @@ class Scheduler:
 
     def _recompute(self, request: Request) -> None:
         if request.sequence is not None and request.sequence.history:
-            self._count(request, "recomputed")
+            self.recomputed += _first_time(request, "recomputed")
         self._drop_pages(request)
-
-    def _next_waiting(self) -> Request | None:
-        while self._waiting and self._waiting[0].finished:
-            self._waiting.popleft()
-        return self._waiting[0] if self._waiting else None
 
     def _admit(self, request: Request, budget: _Budget, step: list[Work]) -> bool:
         length = len(request.prompt)
         if (
             min(budget.requests, budget.tokens, self._max_resident - len(self._running)) < 1
-            or self._charge(length - 1, length) > budget.attended
+            or attended_tokens(self._layout, length - 1, length) > budget.attended
             or any(self._would_repeat(request, work) for work in step)
             or not self._has_room(request)
         ):
@@ -287,7 +283,8 @@ class Scheduler:
             self._open_or_resume(request)
         except OutOfPagesError:
             return False
-        self._running.append(self._waiting.popleft())
+        del self._waiting[request]
+        self._running.append(request)
         return True
 
     def _open_or_resume(self, request: Request) -> None:
@@ -299,8 +296,7 @@ class Scheduler:
         request.sequence = self._cache.open_prompt(request.prompt, request.priority, self._loading(request))
         if not request.stores:
             request.sequence.stop_committing()
-        if "opened" not in request.events:
-            request.events.add("opened")
+        if _first_time(request, "opened"):
             request.cached_tokens, request.miss = request.sequence.history, request.prompt.keys.miss
 
     def _loading(self, request: Request) -> Loading:
@@ -323,10 +319,8 @@ class Scheduler:
                 peak_pages(self._layout, other.prompt_tokens + other.max_new_tokens - 1, other.max_step)
                 for other in (*self._running, request)
             ]
-            return (
-                allocator.geometry.slabs_for([sum(pages) for pages in zip(*peaks, strict=True)])
-                <= allocator.geometry.slabs
-            )
+            totals = [sum(pages) for pages in zip(*peaks, strict=True)]
+            return allocator.geometry.slabs_for(totals) <= allocator.geometry.slabs
         known = request.prompt
         wanted = peak_pages(self._layout, len(known), request.max_step)
         for index, group in enumerate(self._layout.groups):  # Pages that others use already cost nothing.
@@ -338,11 +332,6 @@ class Scheduler:
         sequence, request.sequence = request.sequence, None
         if sequence is not None:
             sequence.close()
-
-    def _count(self, request: Request, event: Literal["suspended", "recomputed"]) -> None:
-        if event not in request.events:
-            request.events.add(event)
-            setattr(self, event, getattr(self, event) + 1)
 
 
 class LayeredScheduler(Scheduler):
@@ -362,14 +351,14 @@ class LayeredScheduler(Scheduler):
         self._raise_if_lost()
 
     def recover(self) -> None:
-        """Requests that have a page which never arrived start again, without the tiers. Younger ones wait for them."""
-        copies = self._cache.allocator.offloader
-        copies.wait_for_layered()
+        """Abandon the step. A request whose load failed starts again without the tiers, ahead of the younger ones."""
+        offloader = self._cache.allocator.offloader
+        offloader.wait_for_layered()
         for request in self._running:
             request.work = None
         while any(map(self._has_lost_pages, self._running)):
             self._preempt(self._running[-1])
-        copies.lost.clear()
+        offloader.lost.clear()
 
     def _loading(self, request: Request) -> Loading:
         return "none" if "lost" in request.events else "layered"
@@ -377,8 +366,10 @@ class LayeredScheduler(Scheduler):
     def _preempt(self, request: Request) -> None:
         self._cache.allocator.offloader.wait_for_layered()  # Suspending would publish a lost page.
         if self._has_lost_pages(request):
-            self._waiting.appendleft(self._running.pop())
-            request.events = {*request.events, "lost"} - ({"opened"} if not request.output else set())
+            self._requeue(request)
+            request.events.add("lost")
+            if not request.output:  # Its hit will be counted anew.
+                request.events.discard("opened")
             self._drop_pages(request)
         else:
             super()._preempt(request)
@@ -390,3 +381,10 @@ class LayeredScheduler(Scheduler):
     def _raise_if_lost(self) -> None:
         if self._cache.allocator.offloader.lost:
             raise PagesLostError("a load ended before all its layers had arrived")
+
+
+def _first_time(request: Request, event: str) -> bool:
+    """Note an event, and return whether it is new for this request."""
+    is_new = event not in request.events
+    request.events.add(event)
+    return is_new

@@ -1,11 +1,12 @@
 """One sequence's lengths, status and pages."""
 
 import operator
-from typing import Literal, Self
+from typing import Literal
 
 import numpy as np
 import numpy.typing as npt
 
+from kvkeep.core.closing import Closing
 from kvkeep.core.keys import Tokens
 from kvkeep.errors import PagesLostError
 from kvkeep.paged.allocator import Allocator
@@ -19,34 +20,30 @@ from kvkeep.paged.reuse import WantedRun, acquire
 Status = Literal["active", "suspended", "closed"]
 
 
-class Sequence:
-    """Made by `PagedCache.open` and by `fork`. It keeps `committed <= history <= capacity`, in tokens:
+class Sequence(Closing):
+    """One request's pages, made by `PagedCache.open` or `fork`. It keeps `committed <= history <= capacity`.
 
-    `capacity` have pages, `history` have their final KV in them, and `committed` are offered to other sequences.
+    `capacity` tokens have pages, `history` have their final KV in them, and `committed` are offered for reuse.
     A call that fails leaves the sequence as it was.
     """
 
     def __init__(
         self,
         allocator: Allocator,
-        open_sequences: dict["Sequence", None],
         prompt: Prompt,
         runs: list[Run],
-        history: int,
         priority: int,
-        eager: bool,
-        uncommitted: int = 0,
+        committed: int,
+        history: int,
         committing: bool = True,
     ) -> None:
         self._allocator = allocator
-        self._open_sequences = open_sequences
         self.prompt = prompt
         self._owns_prompt = False
         self._layout = prompt.keys.layout
         self._rules = allocator.rules
         self._priority = priority
-        self._eager = eager and allocator.offloader.has_tiers
-        self._committed = self._offered = self._marked = history - uncommitted
+        self._committed = self._offered = self._marked = committed
         self._history = self._capacity = history
         self.committing = committing
         self._status: Status = "active"
@@ -58,7 +55,7 @@ class Sequence:
         self._wants: list[WantedRun] = []
         """While suspended: the pages that were in use, and where to find them again."""
         self._install(runs)
-        open_sequences[self] = None
+        allocator.sequences[self] = None
 
     @property
     def committed(self) -> int:
@@ -124,11 +121,10 @@ class Sequence:
             self._snapshot()
         if mark:
             self._marked = end
-        if (
-            self._eager
-            and (upto := end if mark else end - end % self._allocator.offloader.chunk_tokens) > self._offered
-        ):
-            self._save(self._offered, upto, snapshots=mark)
+        if (offloader := self._allocator.offloader).is_eager:
+            upto = end if mark else end - end % offloader.chunk_tokens
+            if upto > self._offered:
+                self._save(self._offered, upto, snapshots=mark)
 
     def stop_committing(self) -> None:
         """Offer no further tokens, so that a window need not keep its pages until they are named."""
@@ -150,18 +146,8 @@ class Sequence:
         self._allocator.use(page for _, _, pages in runs for page in pages)
         for pages, tail in zip(open_ends, tails, strict=True):
             pages.append(tail)
-        prompt, uncommitted = self.prompt.fork(), self._history - self._committed
-        return Sequence(
-            self._allocator,
-            self._open_sequences,
-            prompt,
-            runs,
-            self._history,
-            self._priority,
-            self._eager,
-            uncommitted,
-            self.committing,
-        )
+        prompt = self.prompt.fork()
+        return Sequence(self._allocator, prompt, runs, self._priority, self._committed, self._history, self.committing)
 
     def suspend(self) -> None:
         """Shrink to `history` and let others have the pages. They are saved only if and when that happens."""
@@ -186,7 +172,7 @@ class Sequence:
         Raises OutOfPagesError if there is no room now, and PagesLostError if a page was evicted and no tier has it.
         """
         self._require("suspended")
-        runs = acquire(self._allocator, self._wants, [0] * len(self.tables), None)
+        runs = acquire(self._allocator, self._wants, spare=[])
         if runs is None:
             raise PagesLostError("pages of this suspended sequence were evicted and are in no tier; recompute it")
         for (prompt, _, _), (group, first, pages) in zip(self._wants, runs, strict=True):
@@ -203,7 +189,7 @@ class Sequence:
         if self._status == "closed":
             return
         try:
-            if self._eager and self._allocator.offloader.store.is_open:
+            if self._allocator.offloader.is_eager and self._allocator.offloader.store.is_open:
                 self._save(0, self._committed, snapshots=True, again=True)  # This also renews them in the tiers.
         finally:
             for index, tokens in self._rules.paged if self._status == "active" else ():
@@ -214,13 +200,7 @@ class Sequence:
             if self.held:
                 self._release_holds()
             self._reconcile(self._committed, self._history, self._capacity)
-            del self._open_sequences[self]
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
+            del self._allocator.sequences[self]
 
     def is_writable(self, group: int, at: int) -> bool:
         """Internal: whether the engine may still write to page `at` of a group."""
@@ -270,7 +250,7 @@ class Sequence:
         allocator, groups = self._allocator, self._layout.groups
         places = {index: self._committed // groups[index].page_tokens - 1 for index in self._rules.states}
         new = [at for at, page in places.items() if not allocator.index.find(self.prompt, at, range(page, page + 1))[0]]
-        if not new or not allocator.has_room([int(index in new) for index in range(len(groups))]):
+        if not new or not allocator.has_room(allocator.counts(new)):
             return
         for page in self._snapshots:
             if page.prompt is not None and (page.index + 1) * groups[page.group].page_tokens > self._marked:
@@ -282,10 +262,9 @@ class Sequence:
 
     def _save(self, start: int, end: int, *, snapshots: bool, again: bool = False) -> None:
         runs = [(index, range(start // tokens, end // tokens)) for index, tokens in self._rules.paged]
-        if snapshots:
-            runs += [
-                (page.group, range(page.index, page.index + 1)) for page in self._snapshots if page.prompt is not None
-            ]
+        for page in self._snapshots if snapshots else ():
+            if page.prompt is not None:
+                runs.append((page.group, range(page.index, page.index + 1)))
         self._allocator.offloader.save(self.prompt, runs, again=again)
         self._offered = end
 
