@@ -97,7 +97,7 @@ def test_a_pool_that_is_down_is_named_at_the_start(bench):
 
 
 def test_being_terminated_leaves_nothing(bench, folder, monkeypatch):
-    monkeypatch.setattr(disk.ThreadSweep, "next_round", lambda _: signal.raise_signal(signal.SIGTERM))
+    monkeypatch.setattr(hop.ThreadSweep, "next_round", lambda _: signal.raise_signal(signal.SIGTERM))
     assert bench()[0] != 0
     assert os.listdir(folder) == []
 
@@ -108,10 +108,10 @@ def test_a_slow_disk_gets_less_data(folder, monkeypatch):
 
 
 def test_the_limit_is_that_of_the_best_thread_count():
-    sweep = disk.ThreadSweep(lambda threads: 10 - abs(threads - 4))
+    sweep = hop.ThreadSweep(lambda threads: 10 - abs(threads - 4), (1, 2, 4, 8, 16))
     for _ in range(4):
         sweep.next_round()
-    assert sweep.best() == (4, [10] * 4)
+    assert sweep.beside("read", [9], "a file", 0.8) == hop.Hop("read", [9], [10] * 4, "a file, 4 threads", 0.8)
 
 
 def test_bytes_that_did_not_arrive_are_an_error_and_not_a_figure(bench, monkeypatch):

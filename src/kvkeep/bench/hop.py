@@ -2,10 +2,11 @@
 
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 _MOST_ROUNDS = 9
+_TRIAL_ROUNDS, _FINALISTS = 2, 2
 
 
 class BenchError(RuntimeError):
@@ -35,6 +36,28 @@ class Hop:
     @property
     def share(self) -> float:
         return self.gb_s / self.limit_gb_s
+
+
+class ThreadSweep:
+    """Times a limit at its fastest thread count. Every count runs the first rounds, and the fastest few the rest."""
+
+    def __init__(self, run: Callable[[int], float], counts: Iterable[int]) -> None:
+        self._run = run
+        self._rates: dict[int, list[float]] = {threads: [] for threads in counts}
+
+    def next_round(self) -> None:
+        for threads, rates in self._rates.items():
+            rates.append(self._run(threads))
+        if len(rates) == _TRIAL_ROUNDS:
+            self._rates = {threads: self._rates[threads] for threads in self._ranking()[:_FINALISTS]}
+
+    def beside(self, name: str, rates: list[float], limit: str, target: float) -> Hop:
+        """A hop with these rates, whose limit is the count with the best median."""
+        threads = self._ranking()[0]
+        return Hop(name, rates, self._rates[threads], f"{limit}, {threads} thread{'s' * (threads > 1)}", target)
+
+    def _ranking(self) -> list[int]:
+        return sorted(self._rates, key=lambda threads: -statistics.median(self._rates[threads]))
 
 
 def rate(size: int, work: Callable[[], object]) -> float:

@@ -1,6 +1,5 @@
 """Time the hops between the device and RAM, beside a flat copy."""
 
-import contextlib
 from functools import partial
 from typing import Any
 
@@ -16,57 +15,48 @@ from kvkeep.store.store import Store
 _SECONDS = 7
 
 
-class _FlatCopy:
-    """The limit for these hops: one contiguous copy of as many bytes as the workload moves."""
+def _flat_host(work: Workload) -> tuple[torch.Tensor, str]:
+    """The host's end of the flat copy that is the limit for these hops, and the name of that copy."""
+    host = torch.from_numpy(allocate(work.size))
+    if work.where.type == "cpu":
+        return host, "flat copy on one thread"
+    try:
+        return host.pin_memory(), "one flat pinned copy"
+    except RuntimeError:  # Where pinning fails, the store goes without it too.
+        return host, "one flat pageable copy"
 
-    def __init__(self, work: Workload) -> None:
-        self._work = work
-        self._device = device_bytes(work.size, work.where).fill_(1)
-        self.on_cpu = work.where.type == "cpu"
-        self._host = torch.from_numpy(allocate(work.size))
-        self.name = "flat copy on one thread" if self.on_cpu else "one flat pageable copy"
-        if not self.on_cpu:
-            with contextlib.suppress(RuntimeError):  # Where pinning fails, the store goes without it too.
-                self._host, self.name = self._host.pin_memory(), "one flat pinned copy"
 
-    def to_host(self) -> None:
-        self._copy(self._host, self._device)
-
-    def to_device(self) -> None:
-        self._copy(self._device, self._host)
-
-    def _copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
-        if self.on_cpu:
-            np.copyto(target.numpy(), source.numpy())
-        else:
-            target.copy_(source, non_blocking=True)
-            self._work.settle()
+def _flat_copy(work: Workload, target: torch.Tensor, source: torch.Tensor) -> None:
+    if work.where.type == "cpu":
+        np.copyto(target.numpy(), source.numpy())
+    else:
+        target.copy_(source, non_blocking=True)
+        work.settle()
 
 
 def ram_hops(work: Workload, settings: dict[str, Any]) -> list[Hop]:
     """Time saves, loads and both at once. The tier is filled first, so each save evicts and no memory is fresh."""
-    flat = _FlatCopy(work)
-    target = 0.6 if flat.on_cpu else 0.9
-    saves, loads = (Hop(name, [], [], flat.name, target) for name in ("device_to_ram", "ram_to_device"))
-    both = Hop("both_ways", [], [], f"{flat.name}, one way", None if flat.on_cpu else 1.6)
+    device = device_bytes(work.size, work.where).fill_(1)
+    host, limit = _flat_host(work)
+    target, both_target = (0.6, None) if work.where.type == "cpu" else (0.9, 1.6)
+    saves, loads = (Hop(name, [], [], limit, target) for name in ("device_to_ram", "ram_to_device"))
+    both = Hop("both_ways", [], [], f"{limit}, one way", both_target)
     with work.open_store(sequences=2, **settings) as store:
-        flat.to_host()
+        _flat_copy(work, host, device)
         for _ in range(2):
             work.save(store, keys := work.new_keys())
         store.wait_for_pinning()
         work.load(store, keys)
         for _ in rounds(_SECONDS):
             keys = work.new_keys()
-            saves.limits.append(rate(work.size, flat.to_host))
+            saves.limits.append(rate(work.size, partial(_flat_copy, work, host, device)))
             saves.rates.append(rate(work.size, partial(work.save, store, keys)))
-            loads.limits.append(rate(work.size, flat.to_device))
-            work.clear_targets()
-            loads.rates.append(rate(work.size, partial(work.load, store, keys)))
-            work.verify()
-            work.clear_targets()
+            loads.limits.append(rate(work.size, partial(_flat_copy, work, device, host)))
+            with work.verifying():
+                loads.rates.append(rate(work.size, partial(work.load, store, keys)))
             both.limits.append(max(saves.limits[-1], loads.limits[-1]))
-            both.rates.append(rate(2 * work.size, partial(_both_ways, work, store, keys, work.new_keys())))
-            work.verify()
+            with work.verifying():
+                both.rates.append(rate(2 * work.size, partial(_both_ways, work, store, keys, work.new_keys())))
     return [saves, loads, both]
 
 

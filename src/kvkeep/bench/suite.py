@@ -13,17 +13,15 @@ import torch
 
 from kvkeep.bench.disk import affordable_size, disk_hops, disk_room
 from kvkeep.bench.hop import BenchError, Hop
-from kvkeep.bench.pool import LARGEST_SIZE, pool_hops
+from kvkeep.bench.pool import LARGEST_SIZE, check_pool, pool_hops
 from kvkeep.bench.ram import ram_hops
 from kvkeep.bench.workload import Workload
 from kvkeep.core.layout import Layout
 from kvkeep.host.filesystems import nearest_existing
 from kvkeep.host.limits import available_memory
-from kvkeep.host.pool_url import PoolUrl
 from kvkeep.host.sizes import format_size, parse_size
 from kvkeep.paged.torch_arena import free_memory
 from kvkeep.settings import load_settings
-from kvkeep.tiers.remote.opening import open_backend
 
 _LEAST_BYTES = 512 << 20
 _LEAST_ACCELERATOR_BYTES = 2 << 30
@@ -46,7 +44,7 @@ def measure(layout: Layout, device: torch.device, size: int, **settings: Any) ->
     tuning = {"policy": chosen.policy, "chunk_tokens": layout.chunk_tokens(chosen.chunk_tokens)}
     workload = partial(Workload, layout, device=device, copier=chosen.copier)
     if chosen.pool is not None:
-        _check_pool(chosen.pool, chosen.timeout)
+        check_pool(chosen.pool, chosen.timeout)  # Now, since its hops are measured last.
     with contextlib.nullcontext() if chosen.folder is None else _scratch(chosen.folder, disk_room(size)) as scratch:
         work = workload(size)
         _, to_device, _ = in_ram = ram_hops(work, tuning)
@@ -60,15 +58,6 @@ def measure(layout: Layout, device: torch.device, size: int, **settings: Any) ->
     if chosen.pool is not None:
         yield from pool_hops(workload(min(size, LARGEST_SIZE)), chosen.pool, tuning)
     yield from (replace(hop, is_separate=True) for hop in ram_hops(workload(size, separate=True), tuning))
-
-
-def _check_pool(url: PoolUrl, seconds: float) -> None:
-    """Fail at the start if the pool is unusable, since its hops are measured last."""
-    with contextlib.closing(open_backend(url, seconds)) as backend:
-        try:
-            backend.check()
-        except OSError as error:
-            raise BenchError(f"cannot measure the pool at {url}: {error}") from None
 
 
 def _largest_size(device: torch.device) -> int:

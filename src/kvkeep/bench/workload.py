@@ -1,7 +1,8 @@
 """A device full of pages, and the store calls that move them."""
 
+import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -77,15 +78,14 @@ class Workload:
     def load(self, store: Store, keys: Keys, *, to_device: bool = True) -> None:
         finish_load(store, self.start_load(store, keys, to_device=to_device))
 
-    def clear_targets(self) -> None:
-        targets = torch.tensor(self._targets.pages, device=self.where)
+    @contextlib.contextmanager
+    def verifying(self) -> Iterator[None]:
+        """Clear the target pages, and afterwards check that the block has loaded the bytes that were saved."""
+        sources, targets = (torch.tensor(s.pages, device=self.where) for s in (self._sources, self._targets))
         for segment in self._segments:
             segment.index_fill_(0, targets, 0)
         self.settle()
-
-    def verify(self) -> None:
-        """Check that the last load brought back the bytes that were saved."""
-        sources, targets = (torch.tensor(s.pages, device=self.where) for s in (self._sources, self._targets))
+        yield
         for segment in self._segments:
             if not torch.equal(segment.index_select(0, sources), segment.index_select(0, targets)):
                 raise BenchError("the pages that were loaded differ from those that were saved")
