@@ -2,9 +2,10 @@
 
 import json
 import time
-from collections import deque
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 
 import typer
 
@@ -14,7 +15,10 @@ from kvkeep.cli.inputs import Line, read_requests
 from kvkeep.errors import UnsupportedError, explaining_extras
 
 if TYPE_CHECKING:
-    from kvkeep.engine.engine import Completion
+    from kvkeep.engine.engine import Completion, Engine
+
+Outcome: TypeAlias = "Completion | str"
+"""A line's answer, or why it was refused."""
 
 
 @with_settings()
@@ -45,7 +49,7 @@ def batch(
     except UnsupportedError as error:
         raise MistakeError(f"cannot run {model} on pages: {error}") from None
 
-    def submit(line: Line) -> "Completion | str":
+    def submit(line: Line) -> Outcome:
         if isinstance(request := line.request, str):
             return request
         try:
@@ -54,62 +58,45 @@ def batch(
         except ValueError as error:
             return str(error)
 
-    waiting = deque(lines)
-    started: deque[tuple[Line, Completion | str]] = deque()
+    start, totals = time.monotonic(), Counter[str]()
     with engine, ProgressMeter("Requests") as meter:
-        printer = _Printer(tokenizer, len(lines), meter)
-        while waiting or started:
-            while waiting and engine.pending < 2 * max_batch_size:
-                line = waiting.popleft()
-                started.append((line, submit(line)))
-                if isinstance(problem := started[-1][1], str):
-                    printer.refuse(line, problem)
-            printer.advance(sum(completion.finish_reason is not None for completion in engine.step()))
-            while started and (isinstance(outcome := started[0][1], str) or outcome.finish_reason):
-                printer.show(*started.popleft())
-    stderr.print(printer.summary())
-    if printer.refused:
+        for line, outcome in _outcomes(engine, lines, submit, 2 * max_batch_size, meter):
+            result = _result(line, outcome, tokenizer)
+            totals.update({name: result.get(name, 0) for name in ("prompt_tokens", "cached_tokens", "new_tokens")})
+            totals["answered"] += "error" not in result
+            with meter.hidden():
+                write(json.dumps(result) + "\n")
+    stderr.print(
+        f"Answered {totals['answered']:,} of {len(lines):,} requests in {time.monotonic() - start:.1f} s: "
+        f"reused {totals['cached_tokens']:,} of {totals['prompt_tokens']:,} prompt tokens, "
+        f"and generated {totals['new_tokens']:,}."
+    )
+    if totals["answered"] < len(lines):
         raise typer.Exit(2)
 
 
-class _Printer:
-    """Prints each line's result and the progress, and keeps the totals for the summary."""
+def _outcomes(
+    engine: "Engine", lines: list[Line], submit: Callable[[Line], Outcome], room: int, meter: ProgressMeter
+) -> Iterator[tuple[Line, Outcome]]:
+    """Keep up to `room` requests in the engine, and yield the outcomes in the order of the lines."""
+    waiting = deque(lines)
+    started: deque[tuple[Line, Outcome]] = deque()
+    while waiting or started:
+        while waiting and engine.pending < room:
+            line = waiting.popleft()
+            started.append((line, outcome := submit(line)))
+            if isinstance(outcome, str):
+                stderr.print(f"kvkeep: line {line.number}: {' '.join(outcome.split())}")
+        engine.step()
+        meter(len(lines) - len(waiting) - engine.pending, len(lines))
+        while started and (isinstance(outcome := started[0][1], str) or outcome.finish_reason):
+            yield started.popleft()
 
-    def __init__(self, tokenizer: Any, total: int, meter: ProgressMeter) -> None:
-        self.refused = 0
-        self._tokenizer = tokenizer
-        self._total = total
-        self._done = self._read = self._reused = self._written = 0
-        self._start = time.monotonic()
-        self._meter = meter
 
-    def refuse(self, line: Line, problem: str) -> None:
-        self.refused += 1
-        stderr.print(f"kvkeep: line {line.number}: {' '.join(problem.split())}")
-        self.advance(1)
-
-    def advance(self, requests: int) -> None:
-        self._done += requests
-        self._meter(self._done, self._total)
-
-    def show(self, line: Line, outcome: "Completion | str") -> None:
-        result: dict[str, Any] = {"line": line.number, "id": line.id}
-        if isinstance(outcome, str):
-            result["error"] = outcome
-        else:
-            result["text"] = self._tokenizer.decode(outcome.token_ids, skip_special_tokens=True)
-            result["prompt_tokens"], result["cached_tokens"] = outcome.prompt_tokens, outcome.cached_tokens
-            result["miss"] = outcome.miss
-            result["new_tokens"], result["finish_reason"] = len(outcome.token_ids), outcome.finish_reason
-            self._read += outcome.prompt_tokens
-            self._reused += outcome.cached_tokens
-            self._written += len(outcome.token_ids)
-        with self._meter.hidden():
-            write(json.dumps(result) + "\n")
-
-    def summary(self) -> str:
-        return (
-            f"Answered {self._total - self.refused:,} of {self._total:,} requests in "
-            f"{time.monotonic() - self._start:.1f} s: reused {self._reused:,} of {self._read:,} prompt tokens, "
-            f"and generated {self._written:,}."
-        )
+def _result(line: Line, outcome: Outcome, tokenizer: Any) -> dict[str, Any]:
+    result = {"line": line.number, "id": line.id}
+    if isinstance(outcome, str):
+        return result | {"error": outcome}
+    result["text"] = tokenizer.decode(outcome.token_ids, skip_special_tokens=True)
+    result |= {"prompt_tokens": outcome.prompt_tokens, "cached_tokens": outcome.cached_tokens, "miss": outcome.miss}
+    return result | {"new_tokens": len(outcome.token_ids), "finish_reason": outcome.finish_reason}

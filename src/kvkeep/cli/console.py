@@ -6,9 +6,11 @@ import os
 import sys
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING
 
 from rich.console import Console
+
+from kvkeep.core.closing import Closing
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -43,7 +45,7 @@ class LogHandler(logging.Handler):
         stderr.print(f"kvkeep: {self.format(record)}")
 
 
-class ProgressMeter:
+class ProgressMeter(Closing):
     """Call it with the work done and the total. It shows a bar on a terminal, and else a plain line now and then."""
 
     def __init__(self, label: str) -> None:
@@ -75,12 +77,6 @@ class ProgressMeter:
         if self._bar is not None:
             self._bar.stop()
             self._bar = None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def _start_bar(self, done: int, total: int) -> None:
         from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn

@@ -135,7 +135,7 @@ def _opened(path: Path) -> Iterator[io.BufferedReader]:
 
 
 def _split(file: io.TextIOWrapper, path: Path) -> Iterator[tuple[int, str | None]]:
-    """Numbered lines, with None for one that is too long. No more than the limit is read at a time."""
+    """Yield numbered lines, with None for one that is too long. No more than the limit is read at a time."""
     for number in itertools.count(1):
         if not (line := file.readline(MAX_LINE + 1)):
             return

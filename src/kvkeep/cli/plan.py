@@ -27,7 +27,7 @@ _MAX_TICKS = 8
 def plan(
     trace: Annotated[Path, typer.Argument(help="Requests in Mooncake's JSONL format, plain or gzipped.")],
     blocks: Annotated[
-        str | None, typer.Option(metavar="N,N", help="Cache sizes in blocks. Default: 1000,2000,5000,10000,20000.")
+        str | None, typer.Option(metavar="N,N", help=f"Cache sizes in blocks. Default: {_BLOCKS}.")
     ] = None,
     sizes: Annotated[
         str | None, typer.Option(metavar="SIZE,SIZE", help="Cache sizes in bytes, for --model. Default: 4GiB to 4TiB.")

@@ -9,14 +9,7 @@ from huggingface_hub.errors import GatedRepoError, HfHubHTTPError
 
 from kvkeep.cli.console import MistakeError
 
-_DTYPES = {
-    "float32": torch.float32,
-    "fp32": torch.float32,
-    "bfloat16": torch.bfloat16,
-    "bf16": torch.bfloat16,
-    "float16": torch.float16,
-    "fp16": torch.float16,
-}
+_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 
 class Pretrained:
@@ -58,12 +51,12 @@ def choose_device(name: str) -> torch.device:
     return torch.device(name)
 
 
-def _choose_dtype(name: str, device: torch.device) -> torch.dtype | str:
+def _choose_dtype(name: str, device: torch.device) -> str:
     if name == "auto":
-        return torch.float32 if device.type == "cpu" else "auto"  # Most CPUs are slow at 16 bits.
-    if name.lower() not in _DTYPES:
+        return "float32" if device.type == "cpu" else "auto"  # Most CPUs are slow at 16 bits.
+    if (dtype := _DTYPES.get(name.lower(), name.lower())) not in _DTYPES.values():
         raise MistakeError(f"--dtype: {name!r} is not one of auto, float32, bfloat16, float16")
-    return _DTYPES[name.lower()]
+    return dtype
 
 
 def tokenize(tokenizer: Any, prompt: str | list[dict[str, Any]]) -> list[int]:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -15,16 +16,11 @@ def stream_answer(
 ) -> tuple[str, float]:
     """Return the answer, and the seconds to its first token. `reused` gives the prompt's tokens that were cached."""
     inputs = torch.tensor([ids], device=model.device)
-    progress = _PrefillProgress(model, lambda: len(ids) - reused())
-    streamer = _Streamer(tokenizer, progress, quiet)
-    start = time.perf_counter()
-    try:
-        config = _greedy(model, max_new_tokens)
-        output = model.generate(
-            inputs, attention_mask=torch.ones_like(inputs), generation_config=config, streamer=streamer
-        )
-    finally:
-        progress.close()
+    options = {"attention_mask": torch.ones_like(inputs), "generation_config": _greedy(model, max_new_tokens)}
+    with ExitStack() as prefill:
+        _show_progress(model, lambda: len(ids) - reused(), prefill)
+        streamer, start = _Streamer(tokenizer, prefill.close, quiet), time.perf_counter()
+        output = model.generate(inputs, streamer=streamer, **options)
     return tokenizer.decode(output[0, len(ids) :], skip_special_tokens=True), streamer.first_token_at - start
 
 
@@ -37,47 +33,41 @@ def _greedy(model: Any, max_new_tokens: int) -> GenerationConfig:
     return GenerationConfig(max_new_tokens=max_new_tokens, do_sample=False, use_cache=True)
 
 
-class _PrefillProgress:
-    """Shows a prefill's progress by counting tokens as they leave each layer, so it need not be cut into steps."""
+def _show_progress(model: Any, total: Callable[[], int], prefill: ExitStack) -> None:
+    """Until `prefill` closes, count tokens as they leave each layer. So a prefill need not be cut into steps."""
+    layers = next((each for each in model.get_decoder().modules() if isinstance(each, torch.nn.ModuleList)), ())
+    meter = prefill.enter_context(ProgressMeter("Reading tokens"))
+    tokens, done = 0, 0.0
 
-    def __init__(self, model: torch.nn.Module, total: Callable[[], int]) -> None:
-        stacks = [module for module in model.get_decoder().modules() if isinstance(module, torch.nn.ModuleList)]  # type: ignore[operator]
-        self._layers = list(stacks[0]) if stacks else []
-        self._hooks = [layer.register_forward_hook(self._advance) for layer in self._layers]
-        self._hooks.append(model.get_input_embeddings().register_forward_pre_hook(self._begin))  # type: ignore[operator]
-        self._tokens = 0
-        self._total = total
-        self._done = 0.0
-        self._meter = ProgressMeter("Reading tokens")
-
-    def close(self) -> None:
-        while self._hooks:
-            self._hooks.pop().remove()
-        self._meter.close()
-
-    def _begin(self, embedding: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
+    def begin(_: object, inputs: tuple[torch.Tensor, ...]) -> None:
         """Families disagree on the axes of a layer's output, so a pass is measured by its token ids."""
-        self._tokens = inputs[0].numel() if inputs else 0
+        nonlocal tokens
+        tokens = inputs[0].numel() if inputs else 0
 
-    def _advance(self, *_: object) -> None:
-        self._done += self._tokens / len(self._layers)
-        total = max(self._total(), 1)
-        self._meter(min(round(self._done), total), total)
+    def advance(*_: object) -> None:
+        nonlocal done
+        done += tokens / len(layers)
+        end = max(total(), 1)
+        meter(min(round(done), end), end)
+
+    prefill.enter_context(model.get_input_embeddings().register_forward_pre_hook(begin))
+    for layer in layers:
+        prefill.enter_context(layer.register_forward_hook(advance))
 
 
 class _Streamer(TextStreamer):
     """Notes when the first token comes, and prints the answer unless `quiet`."""
 
-    def __init__(self, tokenizer: Any, progress: _PrefillProgress, quiet: bool) -> None:
+    def __init__(self, tokenizer: Any, on_first_token: Callable[[], None], quiet: bool) -> None:
         super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
         self.first_token_at = 0.0
-        self._progress = progress
+        self._on_first_token = on_first_token
         self._quiet = quiet
 
     def put(self, value: torch.Tensor) -> None:
         if not self.next_tokens_are_prompt and not self.first_token_at:
             self.first_token_at = time.perf_counter()
-            self._progress.close()
+            self._on_first_token()
         super().put(value)  # type: ignore[no-untyped-call]
 
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:

@@ -98,7 +98,8 @@ def verify(*, repair: bool = False, progress: Progress | None = None, **settings
                 result.damaged += 1
                 gone = repair and _remove_damaged(folder, record)
                 result.damage.append(Damage(folder.record(record.name), str(record.found), gone))
-                removed += [record.name] * gone
+                if gone:
+                    removed.append(record.name)
         if cause := index_damage(folder):
             if repair:
                 remove_index(folder)
@@ -162,7 +163,7 @@ def _records_of(folder: Folder, model: str, progress: Progress | None) -> list[b
 
 
 def _same_model(label: str, model: str) -> bool:
-    """A model's folder may be typed with a slash at its end, or from the current folder."""
+    """Whether `model` names this label. A folder may be typed with a slash at its end, or as a relative path."""
     if not label or not model:
         return label == model
     return os.path.normpath(label) in (os.path.normpath(model), os.path.abspath(os.path.expanduser(model)))

@@ -3,9 +3,8 @@
 import contextlib
 import errno
 import os
-from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from kvkeep.errors import SettingsError
@@ -58,13 +57,12 @@ def record_names(folder: Folder) -> list[bytes]:
 def scan(folder: Folder, progress: Progress | None, *, whole: bool = False) -> Iterator[Scanned]:
     """Yield each record's header, verified if `whole`. Several threads read ahead, since a cold disk is slow."""
     names = record_names(folder)
-    ahead: deque[Future[list[Scanned]]] = deque()
+    starts = range(0, len(names), _BATCH)
     threads = ThreadPoolExecutor(_THREADS, "kvkeep-scan")
     try:
-        for start in range(0, len(names), _BATCH):
-            for later in range(start + len(ahead) * _BATCH, len(names), _BATCH)[: 2 * _THREADS - len(ahead)]:
-                ahead.append(threads.submit(_read, folder, names[later : later + _BATCH], whole))
-            yield from ahead.popleft().result()
+        batches = threads.map(lambda start: _read(folder, names[start : start + _BATCH], whole), starts)
+        for start, batch in zip(starts, batches, strict=True):
+            yield from batch
             if progress is not None:
                 progress(min(start + _BATCH, len(names)), len(names))
     finally:

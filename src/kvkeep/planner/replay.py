@@ -1,14 +1,15 @@
 """Count the hits of each policy at each size, in one pass over the requests."""
 
 import itertools
+from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
+from heapq import heapify, heappop, heappush
 from typing import NamedTuple
 
 from kvkeep.eviction import POLICIES
 from kvkeep.eviction.columns import Rows
 from kvkeep.eviction.policy import Use
 from kvkeep.eviction.ranking import Ranking
-from kvkeep.planner.optimal import Future
 
 OPTIMAL = "optimal"
 NAMES = (*POLICIES, OPTIMAL)
@@ -34,7 +35,7 @@ class Outcome(NamedTuple):
 
 
 class _Cache:
-    """A tier with no bytes in it."""
+    """Simulates a tier of one policy and size on block ids, and counts its hits."""
 
     def __init__(self, policy: str, blocks: int) -> None:
         capacity = blocks * _BLOCK_BYTES
@@ -65,6 +66,47 @@ class _Cache:
                     del row_of[block_of[row]]
 
 
+class _Optimal:
+    """The most hits that any policy could get, at any size: it evicts the block whose next use is furthest away."""
+
+    def __init__(self) -> None:
+        self._last_use: dict[Hashable, int] = {}
+        self._next_uses: list[list[tuple[int, int]]] = []
+        """By request: the later requests that are the next to use its blocks, and how many each uses."""
+
+    def add(self, chain: Sequence[Hashable]) -> None:
+        request = len(self._next_uses)
+        for earlier, count in Counter(map(self._last_use.get, chain)).items():
+            if earlier is not None:
+                self._next_uses[earlier].append((request, count))
+        self._last_use.update(dict.fromkeys(chain, request))
+        self._next_uses.append([])
+
+    def hits(self, capacity: int) -> int:
+        waiting: dict[int, int] = {}
+        furthest: list[int] = []
+        hits = held = 0
+        for request, next_uses in enumerate(self._next_uses):
+            found = waiting.pop(request, 0)
+            hits, held = hits + found, held - found
+            for later, count in next_uses:
+                if later not in waiting:
+                    heappush(furthest, -later)
+                waiting[later] = waiting.get(later, 0) + count
+                held += count
+            while held > capacity:
+                later = -furthest[0]
+                evicted = min(waiting[later], held - capacity)
+                waiting[later] -= evicted
+                held -= evicted
+                if not waiting[later]:
+                    del waiting[-heappop(furthest)]
+            if len(furthest) > 2 * len(waiting) + 64:
+                furthest = [-later for later in waiting]
+                heapify(furthest)
+        return hits
+
+
 def replay(
     requests: Iterable[Sequence[Hashable]], blocks: Iterable[int], policies: Iterable[str] = NAMES
 ) -> list[Outcome]:
@@ -78,14 +120,14 @@ def replay(
         if size < 1:
             raise ValueError(f"a cache needs at least one block, not {size}")
     caches = {case: _Cache(*case) for case in cases if case[0] != OPTIMAL}
-    future, requested, stream = Future(), 0, iter(requests)
+    optimal, requested, stream = _Optimal(), 0, iter(requests)
     while batch := list(itertools.islice(stream, _BATCH)):
         requested += sum(map(len, batch))
         for cache in caches.values():
             cache.serve(batch)
         for chain in batch if len(caches) < len(cases) else ():
-            future.add(chain)
+            optimal.add(chain)
     return [
-        Outcome(policy, size, future.hits(size) if policy == OPTIMAL else caches[policy, size].hits, requested)
+        Outcome(policy, size, optimal.hits(size) if policy == OPTIMAL else caches[policy, size].hits, requested)
         for policy, size in cases
     ]

@@ -7,7 +7,9 @@ import json
 import os
 import zlib
 from collections.abc import Iterator
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn
+
+from kvkeep.core.closing import Closing
 
 DEFAULT_BLOCK_TOKENS = 512
 MAX_LINE = 16 << 20
@@ -18,7 +20,7 @@ class TraceError(ValueError):
     """A trace cannot be read. The message names the file, and the line if there is one."""
 
 
-class Trace:
+class Trace(Closing):
     """An open trace, plain or gzipped. Iterating yields the ids of each request's whole blocks, and works only once.
 
     `block_tokens` is the size of a block. If it is not given, it is what the first line says, or else 512. Lines that
@@ -58,12 +60,6 @@ class Trace:
     def close(self) -> None:
         self._cleanup.close()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
     def _read(self) -> dict[str, Any] | None:
         while line := self._text.readline(MAX_LINE + 1):
             self._line_number += 1
@@ -89,16 +85,14 @@ class Trace:
             self._refuse(f"it has blocks of {size} tokens, so the block size must be a multiple of that")
         whole = tokens // size
         # Some traces also number the blocks of the reply.
-        if len(ids) < whole or (len(ids) > whole + 1 and (len(ids) - 1) * size > self._with_reply(fields, tokens)):
+        reply = self._count(fields, "output_length", 0, 0) if len(ids) > whole + 1 else 0
+        if not whole <= len(ids) <= (tokens + reply) // size + 1:
             self._refuse(
                 f"{tokens:,} tokens in blocks of {size} do not make {len(ids):,} hash_ids. Check the block size"
             )
         self.requests += 1
         self.tokens += tokens
         return ids[stride - 1 : whole : stride]
-
-    def _with_reply(self, fields: dict[str, Any], tokens: int) -> int:
-        return tokens + self._count(fields, "output_length", 0, 0)
 
     def _count(self, fields: dict[str, Any], name: str, default: int | None, least: int) -> int:
         value = fields.get(name, default)
