@@ -26,6 +26,8 @@ from kvkeep.store.transfer.resources import Replica
 
 _IDLE_SECONDS = 0.005
 """The longest that an empty step waits for a result, and so the longest that it delays a new request."""
+_LOAD_SECONDS = 0.015
+"""The same while a load is in flight, so that a hit of a few thousand tokens ends in the step that starts it."""
 
 
 class WorkerSide:
@@ -157,8 +159,9 @@ class WorkerSide:
 
         It does not if the step before had any: with async scheduling, the scheduler has yet to read those.
         """
+        seconds = _LOAD_SECONDS if self._loading else _IDLE_SECONDS
         with contextlib.suppress(queue.Empty):
-            yield self._results.get(self._orders.is_idle and not self._has_just_reported, _IDLE_SECONDS)
+            yield self._results.get(self._orders.is_idle and not self._has_just_reported, seconds)
             while True:
                 yield self._results.get_nowait()
 
