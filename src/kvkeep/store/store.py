@@ -8,10 +8,11 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
+from kvkeep.core.closing import Closing
 from kvkeep.core.deadlines import allowance
 from kvkeep.core.hits import Present
 from kvkeep.core.keys import Keys
@@ -32,7 +33,7 @@ from kvkeep.store.tickets import Load, Save, Ticket
 T = TypeVar("T", Load, Save)
 
 
-class Store:
+class Store(Closing):
     """Keeps KV in RAM, on disk and in a pool for an engine that owns its pages. Keywords are the settings.
 
     Any thread may call it. One store serves any number of models, since keys and fences carry their layout.
@@ -178,12 +179,6 @@ class Store:
         finally:
             if self._closer == threading.get_ident():  # Another thread's close may still be flushing.
                 self._stop_threads()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def _open(self) -> None:
         ram = self.settings.host_ram() // local_processes()

@@ -11,10 +11,11 @@ import weakref
 from collections.abc import Callable
 from functools import partial
 from types import MethodType
-from typing import Any, Self
+from typing import Any
 
 import torch
 
+from kvkeep.core.closing import Closing
 from kvkeep.core.hints import Hints, HintsLike, read_hints
 from kvkeep.core.keys import check_text
 from kvkeep.core.layout import check_chunk_tokens
@@ -51,7 +52,7 @@ def attach(model: torch.nn.Module, *, salt: str | bytes = "", hints: HintsLike =
     return Attachment(inner, check_text("salt", salt), read_hints(hints), settings)
 
 
-class Attachment:
+class Attachment(Closing):
     """What `attach` returns. `last` reports on the latest call, from whichever thread."""
 
     def __init__(self, model: Any, salt: str | bytes, hints: Hints, settings: dict[str, Any]) -> None:
@@ -86,12 +87,6 @@ class Attachment:
         except KeyboardInterrupt:  # It may have come between two steps, each of which can be repeated.
             self._close()
             raise
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def _install(self, model: Any) -> None:
         check_chunk_tokens(self._store.settings.chunk_tokens or PAGE_TOKENS, PAGE_TOKENS)

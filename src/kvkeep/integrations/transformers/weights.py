@@ -34,15 +34,8 @@ class WeightDigests:
             alike = list(members)
             for tensor, sample in zip(alike, self._sample_digests(alike), strict=True):
                 version = None if tensor.is_inference() else tensor._version
-                signature = (
-                    id(tensor),
-                    tensor.data_ptr(),
-                    tensor.dtype,
-                    tensor.shape,
-                    tensor.stride(),
-                    version,
-                    sample,
-                )
+                storage = tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+                signature = id(tensor), storage, version, sample
                 known[signature] = found[id(tensor)] = self._known.get(signature) or _read_all(tensor)
         self._known = known
         return [found[id(tensor)] for tensor in tensors]
