@@ -3,8 +3,9 @@
 import contextlib
 import errno
 import os
+from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from kvkeep.errors import SettingsError
@@ -57,12 +58,13 @@ def record_names(folder: Folder) -> list[bytes]:
 def scan(folder: Folder, progress: Progress | None, *, whole: bool = False) -> Iterator[Scanned]:
     """Yield each record's header, verified if `whole`. Several threads read ahead, since a cold disk is slow."""
     names = record_names(folder)
-    starts = range(0, len(names), _BATCH)
+    ahead: deque[Future[list[Scanned]]] = deque()
     threads = ThreadPoolExecutor(_THREADS, "kvkeep-scan")
     try:
-        batches = threads.map(lambda start: _read(folder, names[start : start + _BATCH], whole), starts)
-        for start, batch in zip(starts, batches, strict=True):
-            yield from batch
+        for start in range(0, len(names), _BATCH):
+            for later in range(start + len(ahead) * _BATCH, len(names), _BATCH)[: 2 * _THREADS - len(ahead)]:
+                ahead.append(threads.submit(_read, folder, names[later : later + _BATCH], whole))
+            yield from ahead.popleft().result()
             if progress is not None:
                 progress(min(start + _BATCH, len(names)), len(names))
     finally:
