@@ -9,7 +9,7 @@ from common import NEW, PREFIX, generate, load_model, scratch_folder, spread, to
 
 import kvkeep
 
-ROUNDS = 16
+ROUNDS = 8
 
 
 def call(model, ids):
