@@ -89,7 +89,7 @@ def test_no_request_waits_for_pinning(config, pinner, disk):
 
 def test_a_worker_counts_the_replicas_as_its_scheduler_does():
     count = (
-        "import types; from kvkeep.integrations.vllm.support import local_replicas; "
+        "import types; from kvkeep.integrations.vllm.replicas import local_replicas; "
         "print(local_replicas(types.SimpleNamespace(data_parallel_size_local=1)), flush=True)"
     )
     in_both = f"{count}; import subprocess; subprocess.run([{sys.executable!r}, '-c', {count!r}])"

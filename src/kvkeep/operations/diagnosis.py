@@ -233,7 +233,7 @@ def _pool(settings: Settings) -> Iterator[Finding]:
 
 def _versions() -> Iterator[Finding]:
     """Check the installed packages by their metadata, without importing them."""
-    from kvkeep.integrations.vllm.config import VLLM_VERSION
+    from kvkeep.integrations.vllm.versions import VLLM_VERSION
 
     own = f"kvkeep {_installed('kvkeep') or 'from source'}"
     yield Finding("versions", "ok", f"{own}, Python {platform.python_version()}, SQLite {sqlite3.sqlite_version}.")

@@ -15,8 +15,6 @@ from kvkeep.settings import Settings, load_settings
 
 log = logging.getLogger("kvkeep")
 
-VLLM_VERSION = "0.33"
-
 
 def vllm_settings(**explicit: Any) -> Settings:
     """The settings, with no disk tier unless a folder is named."""
@@ -29,6 +27,13 @@ def check_role(role: str, settings: Settings) -> None:
         raise SettingsError(f"role: {role!r} is not kv_both, kv_producer or kv_consumer")
     if role != "kv_both" and settings.pool is None and settings.folder is None:
         raise SettingsError(f"pool: a {role} needs one to hand KV over. Example: valkey://host:6379")
+
+
+def insist_on_recompute(config: Any) -> None:
+    """Make vLLM recompute after a failed load. It reads that policy just after it has made its connector."""
+    if config.kv_transfer_config.kv_load_failure_policy != "recompute":
+        log.warning("Using kv_load_failure_policy=recompute: a fault in a cache must not fail a request.")
+        config.kv_transfer_config.kv_load_failure_policy = "recompute"
 
 
 def transfer_config(role: str = "kv_both", **explicit: Any) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
 from kvkeep.integrations.vllm import support
-from kvkeep.integrations.vllm.config import check_role, vllm_settings
+from kvkeep.integrations.vllm.config import check_role, insist_on_recompute, vllm_settings
 from kvkeep.integrations.vllm.messages import Handshake, Orders, Results
 from kvkeep.integrations.vllm.metrics import Exporter, Report
 from kvkeep.integrations.vllm.scheduler import SchedulerSide
@@ -38,7 +38,7 @@ class KVKeepConnector(KVConnectorBase_V1, SupportsHMA):
         if role == KVConnectorRole.WORKER:
             self._worker = WorkerSide(vllm_config, kv_cache_config, self._settings)
         else:
-            support.insist_on_recompute(vllm_config)
+            insist_on_recompute(vllm_config)
 
     @property
     def requires_kv_delivery(self) -> bool:

@@ -15,7 +15,7 @@ from huggingface_hub import try_to_load_from_cache
 
 from kvkeep.core.keys import digest
 from kvkeep.core.spelling import spell
-from kvkeep.integrations.vllm import files
+from kvkeep.integrations.vllm import files, versions
 from kvkeep.store.metadata import Metadata
 
 log = logging.getLogger("kvkeep")
@@ -35,9 +35,7 @@ _MEDIA_SETTINGS = (
 def weights_digest(config: Any, metadata: Metadata) -> bytes | None:
     """A digest of this rank's share of the weight files; None, with a warning, if they may not be what was loaded."""
     start = time.monotonic()
-    models, drafting = [config.model_config], config.speculative_config
-    if drafting is not None and (drafting.use_eagle() or drafting.uses_draft_model()):
-        models.append(drafting.draft_model_config)  # Its layers have their KV in the same blocks.
+    models = [config.model_config, *versions.draft_models(config)]
     try:
         found = digest(*(_weights_of(model, config, metadata) for model in models))
     except (OSError, ValueError) as error:
@@ -91,7 +89,7 @@ def setup_digest(config: Any, groups: Sequence[Any], kv_caches: dict[str, Any]) 
     ropes = {part.get("rope_type", "default") for part in (rope, *rope.values()) if isinstance(part, dict)}
     layers = config.compilation_config.static_forward_context
     facts = {
-        "vllm": vllm.__version__,
+        "vllm": versions.release(),
         "device": config.device_config.device_type,
         "config": model.hf_config.to_dict(),
         "model": [model.architecture, model.dtype, model.quantization, model.quantization_config, model.model_impl],

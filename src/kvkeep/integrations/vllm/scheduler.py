@@ -13,14 +13,14 @@ from kvkeep.core.layout import Group, Layout
 from kvkeep.core.placement import Span
 from kvkeep.core.retention import State
 from kvkeep.host.sizes import format_size
-from kvkeep.integrations.vllm import blocks, support
+from kvkeep.integrations.vllm import blocks, support, versions
 from kvkeep.integrations.vllm.adapters import AdapterHasher
 from kvkeep.integrations.vllm.events import Publisher
 from kvkeep.integrations.vllm.handoff import Handoff
 from kvkeep.integrations.vllm.messages import Handshake, Orders
 from kvkeep.integrations.vllm.metrics import Meter
+from kvkeep.integrations.vllm.replicas import local_replicas
 from kvkeep.integrations.vllm.request_state import RequestState, start_request, transfer_params
-from kvkeep.integrations.vllm.support import local_replicas
 from kvkeep.settings import Settings
 from kvkeep.store import assembly
 from kvkeep.store.jobs import Released, Result
@@ -95,7 +95,7 @@ class SchedulerSide:
             if not state.limit or (state.adapter is not None and state.adapter.result() is None):
                 return 0
             state.make_keys(self._layout, self._namespace, self._label)
-        if state.load_has_failed or request.skip_reading_prefix_cache:
+        if state.load_has_failed or versions.skips_reading(request):
             return 0
         if state.lookup is not None and state.lookup.is_early:
             state.again_at, state.lookup = now + max(now - state.again_at, _POLL_SECONDS), None
@@ -124,7 +124,7 @@ class SchedulerSide:
         state = self._requests.get(request.request_id)
         if state is None:
             return
-        if (state.keys is None or request.skip_reading_prefix_cache) and not request.num_preemptions:
+        if (state.keys is None or versions.skips_reading(request)) and not request.num_preemptions:
             self._manager.counters.miss(state.keys, "uncacheable", request.num_prompt_tokens - state.held)
         if state.keys is None:
             return

@@ -1,10 +1,5 @@
-"""Read vLLM's set-up: its replicas, and what its cache groups need to continue. What is unknown is refused by name."""
+"""Read vLLM's set-up: its modes, and what its cache groups need to continue. What is unknown is refused by name."""
 
-import contextlib
-import logging
-import os
-import re
-from pathlib import Path
 from typing import Any
 
 import vllm
@@ -12,10 +7,7 @@ from vllm.v1 import kv_cache_interface as specs
 
 from kvkeep.core.retention import Full, Retention, State, Window
 from kvkeep.errors import UnsupportedError
-from kvkeep.integrations.vllm.config import VLLM_VERSION
-
-log = logging.getLogger("kvkeep")
-_TITLE = re.compile(rb"\w+::EngineCore_DP\d+")
+from kvkeep.integrations.vllm.versions import VLLM_VERSION
 
 
 def check_config(config: Any) -> None:
@@ -29,13 +21,6 @@ def check_config(config: Any) -> None:
     model = config.model_config
     if not model.is_prefix_caching_supported and not config.cache_config.enable_prefix_caching:
         raise UnsupportedError(f"vLLM cannot resume {model.architecture} from a prefix, so kvkeep cannot either")
-
-
-def insist_on_recompute(config: Any) -> None:
-    """Make vLLM recompute after a failed load. It reads that policy just after it has made its connector."""
-    if config.kv_transfer_config.kv_load_failure_policy != "recompute":
-        log.warning("Using kv_load_failure_policy=recompute: a fault in a cache must not fail a request.")
-        config.kv_transfer_config.kv_load_failure_policy = "recompute"
 
 
 def layer_specs(group: Any) -> list[Any]:
@@ -72,22 +57,3 @@ def _retention(spec: Any) -> Retention:
             )
         return State()
     raise UnsupportedError(f"kvkeep does not support the cache spec {kind.__name__}")
-
-
-def local_replicas(parallel: Any) -> int:
-    """How many data-parallel replicas share this host. Call it in the scheduler's process, or in a worker of that.
-
-    vLLM tells each replica of a dense model that it is alone. They are started together, by one parent, under
-    numbered titles, so they are counted there.
-    """
-    launcher = _launcher(Path("/proc/self")) or _launcher(Path(f"/proc/{os.getppid()}"))
-    siblings = sum(_launcher(process) == launcher for process in Path("/proc").glob("[0-9]*")) if launcher else 0
-    return max(int(parallel.data_parallel_size_local), siblings, 1)
-
-
-def _launcher(process: Path) -> int | None:
-    """The id of a process's parent, if the process is a replica."""
-    with contextlib.suppress(OSError):  # It may have ended.
-        if _TITLE.match((process / "cmdline").read_bytes()):
-            return int((process / "stat").read_bytes().rpartition(b")")[2].split()[1])
-    return None

@@ -18,7 +18,7 @@ from kvkeep.integrations.vllm import pages, support
 from kvkeep.integrations.vllm.adapters import LoadedAdapters
 from kvkeep.integrations.vllm.fingerprint import setup_digest, weights_digest
 from kvkeep.integrations.vllm.messages import Handshake, Orders, Results
-from kvkeep.integrations.vllm.support import local_replicas
+from kvkeep.integrations.vllm.replicas import local_replicas
 from kvkeep.settings import Settings
 from kvkeep.store import assembly
 from kvkeep.store.jobs import JobId, Loaded, Result
