@@ -65,7 +65,7 @@ _MODULES = {
     "Hints": "core.hints",
     "JaxDevice": "devices.jax.device",
     "JaxPages": "paged.jax_arena",
-    "KVKeepConnector": "integrations.vllm.connector",  # vLLM asks for it by name; `import *` must not need vLLM.
+    "KVKeepConnector": "integrations.vllm.entry",  # vLLM asks for it by name; `import *` must not need vLLM.
     "Keys": "core.keys",
     "Layout": "core.layout",
     "Lease": "core.lease",

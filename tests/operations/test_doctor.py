@@ -126,7 +126,8 @@ def test_refused_direct_io(disk, monkeypatch):
         ("torch", "2.100.0", "transformers", "ok", "torch 2.100.0"),
         ("torch", None, "transformers", "ok", 'pip install ".[transformers]"'),
         ("vllm", "0.33.1", "vllm", "ok", "0.33.1"),
-        ("vllm", "0.330.0", "vllm", "problem", "supports 0.33"),
+        ("vllm", "0.36.0+cpu", "vllm", "ok", "0.36.0"),
+        ("vllm", "0.330.0", "vllm", "problem", "No module named 'vllm'"),
     ],
 )
 def test_versions(monkeypatch, package, version, name, level, words):

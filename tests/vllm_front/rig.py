@@ -47,7 +47,7 @@ def chain(tokens, seed):
     values = [hash((seed, 0))]
     for token in tokens:
         values.append(hash((values[-1], token)))
-    return np.array(values[1:], np.int64)
+    return np.array(values[1:], np.int64) & 0x3FFFFFFF3FFFFFFF  # Finite, if read as floats.
 
 
 class Rig:

@@ -208,12 +208,6 @@ def test_what_is_not_understood_is_refused_by_name_at_the_start(config, options,
         Rig(config, **options)
 
 
-def test_another_version_of_vllm_is_refused(config, monkeypatch):
-    monkeypatch.setattr("vllm.__version__", "0.34.1")
-    with pytest.raises(UnsupportedError, match=r"supports vLLM 0\.33, and this is vLLM 0\.34\.1"):
-        Rig(config)
-
-
 def test_bad_settings_are_refused_at_the_start(config):
     with pytest.raises(SettingsError, match="chunk_tokens: 24"):
         Rig(config, chunk_tokens=24)

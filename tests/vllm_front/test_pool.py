@@ -128,8 +128,11 @@ def test_a_client_can_ask_why_its_request_missed(config, valkey):
 
 
 def test_a_role_needs_somewhere_to_hand_over(config):
+    def by_hand(config):
+        vars(config.kv_transfer_config).update(kv_role="kv_producer", kv_connector_extra_config={})
+
     with pytest.raises(SettingsError, match="pool: a kv_producer needs one"):
-        Rig(config, change=lambda config: setattr(config.kv_transfer_config, "kv_role", "kv_producer"))
+        Rig(config, change=by_hand)
 
 
 @pytest.mark.slow

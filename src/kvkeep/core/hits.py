@@ -6,7 +6,7 @@ import numpy as np
 import numpy.typing as npt
 
 from kvkeep.core.layout import Layout
-from kvkeep.core.retention import Full
+from kvkeep.core.retention import Full, first_recent
 
 Present = npt.NDArray[np.bool_]
 """One flag for each page of a group, from the start of the sequence."""
@@ -53,6 +53,6 @@ def longest_hit(layout: Layout, present: Sequence[Present], limit: int) -> int:
         holes_before = np.concatenate(([0], np.cumsum(~pages)))
         end = lengths // group.page_tokens
         sinks = np.minimum(-(-group.retention.sinks // group.page_tokens), end)
-        recent = np.maximum(lengths - group.retention.lookback, 0) // group.page_tokens
+        recent = np.maximum(first_recent(group.retention, lengths), 0) // group.page_tokens
         lengths = lengths[(holes_before[sinks] == 0) & (holes_before[end] == holes_before[recent])]
     return int(lengths[-1]) if lengths.size else 0

@@ -49,13 +49,10 @@ class Keys:
         salt, adapter = check_text("salt", salt), check_text("adapter", adapter)
         self._root = digest("kvkeep key 1", namespace, layout.identity, salt, adapter)
         self._media: dict[int, bytes] = {}
-        for position, content in sorted((media or {}).items()):
-            if position < 0:
-                raise ValueError(f"a media position cannot be negative: {position}")
-            block, offset = divmod(position, layout.key_tokens)
-            self._media[block] = self._media.get(block, b"") + digest(offset.to_bytes(8, "little"), content)
         self.chain: list[Key] = []
         self._rest = b""
+        for position, content in sorted((media or {}).items()):
+            self.add_media(position, content)
         self.extend(tokens)
 
     def __len__(self) -> int:
@@ -66,6 +63,15 @@ class Keys:
     def miss(self) -> str | None:
         """Why the latest lookup or load under these keys brought less than the longest possible hit, if it did."""
         return self.visit.miss
+
+    def add_media(self, position: int, content: bytes) -> None:
+        """Make the keys from `position` on depend on `content` too. None of them may have been made yet."""
+        if position < 0:
+            raise ValueError(f"a media position cannot be negative: {position}")
+        block, offset = divmod(position, self.layout.key_tokens)
+        if block < len(self.chain):
+            raise ValueError(f"position {position} has its key already")
+        self._media[block] = self._media.get(block, b"") + digest(offset.to_bytes(8, "little"), content)
 
     def extend(self, tokens: Tokens) -> None:
         """Append tokens to the sequence."""
@@ -86,7 +92,7 @@ class Keys:
     def fork(self) -> "Keys":
         """A copy that can grow on its own."""
         twin = object.__new__(Keys)
-        vars(twin).update(vars(self), chain=self.chain.copy())
+        vars(twin).update(vars(self), chain=self.chain.copy(), _media=self._media.copy())
         return twin
 
     def pages(self, group: int, run: range) -> list[Key]:

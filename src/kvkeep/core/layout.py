@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from kvkeep.core.retention import Full, Retention, State, Window, needed_pages
+from kvkeep.core.retention import Full, Local, Retention, State, Window, needed_pages
 from kvkeep.errors import SettingsError
 
 _CHUNK_BYTES, _LEAST_CHUNK_BYTES = 8 << 20, 2 << 20
@@ -26,7 +26,7 @@ class Group:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "segments", tuple(self.segments))
-        if not isinstance(self.retention, Full | Window | State):
+        if not isinstance(self.retention, Retention):
             raise TypeError(f"retention must be Full(), Window(size) or State(), not {self.retention!r}")
         if self.page_tokens < 1 or not self.segments or min(self.segments) < 1:
             raise ValueError(f"a group needs at least one token a page and one segment with bytes, not {self}")
@@ -102,4 +102,6 @@ def _are_small(groups: list[Group], chunk_tokens: int) -> bool:
 def _spell(retention: Retention) -> str:
     if isinstance(retention, Window):
         return f"window:{retention.size}:{retention.sinks}"
+    if isinstance(retention, Local):
+        return f"local:{retention.size}"
     return "full" if isinstance(retention, Full) else "state"

@@ -4,11 +4,16 @@ At length n a group needs its first `sinks` tokens and its last `lookback` token
 
     Full                    ##########################
     Window(size, sinks)     ##................########
+    Local(size)             ....................|#####    since the last multiple of `size`
     State                   .........................#    one snapshot, taken at exactly n
 """
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar, TypeVar
+
+if TYPE_CHECKING:
+    import numpy as np
+    import numpy.typing as npt
 
 MARK_TOKENS = 512
 """A recurrent state cannot be rolled back, so it is captured about this often, for branches to start from."""
@@ -39,6 +44,19 @@ class Window:
 
 
 @dataclass(frozen=True)
+class Local:
+    """Chunked local attention: the sequence is cut every `size` tokens, and a token sees only its own part."""
+
+    size: int
+    sinks: ClassVar[int] = 0
+
+    @property
+    def lookback(self) -> int:
+        """At most; `first_recent` is exact."""
+        return self.size - 1
+
+
+@dataclass(frozen=True)
 class State:
     """A recurrent state. Page i is a snapshot taken after (i + 1) * page_tokens tokens."""
 
@@ -46,7 +64,13 @@ class State:
     lookback: ClassVar[int] = 1
 
 
-Retention = Full | Window | State
+Retention = Full | Window | Local | State
+Lengths = TypeVar("Lengths", int, "npt.NDArray[np.int64]")
+
+
+def first_recent(retention: Retention, length: Lengths) -> Lengths:
+    """The first of the last tokens that are needed at a length, or at each of an array's. It may be negative."""
+    return length - length % retention.size if isinstance(retention, Local) else length - retention.lookback
 
 
 def needed_pages(retention: Retention, page_tokens: int, length: int) -> list[range]:
@@ -55,6 +79,6 @@ def needed_pages(retention: Retention, page_tokens: int, length: int) -> list[ra
         raise ValueError(f"a length cannot be negative: {length}")
     end = -(-length // page_tokens)
     sinks = min(-(-retention.sinks // page_tokens), end)
-    recent = max(length - retention.lookback, 0) // page_tokens
+    recent = max(first_recent(retention, length), 0) // page_tokens
     runs = [range(end)] if recent <= sinks else [range(sinks), range(recent, end)]
     return [run for run in runs if run]

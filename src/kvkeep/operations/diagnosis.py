@@ -13,6 +13,8 @@ import resource
 import shlex
 import shutil
 import sqlite3
+import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -35,6 +37,7 @@ if TYPE_CHECKING:
 
 _HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 _DRIVERS = "/dev/nvidiactl", "/dev/dxg", "/dev/kfd"
+_IMPORT_SECONDS = 300
 _USE_LOCAL_DISK = "Set disk to a folder on a local disk, such as an NVMe drive."
 _REQUIREMENT = re.compile(r"([\w.-]+)(?:\[.*\])?>=([\d.]+); extra == .(?!dev)(\w+).")
 
@@ -232,19 +235,32 @@ def _pool(settings: Settings) -> Iterator[Finding]:
 
 
 def _versions() -> Iterator[Finding]:
-    """Check the installed packages by their metadata, without importing them."""
-    from kvkeep.integrations.vllm.versions import VLLM_VERSION
-
+    """Check the installed packages by their metadata."""
     own = f"kvkeep {_installed('kvkeep') or 'from source'}"
     yield Finding("versions", "ok", f"{own}, Python {platform.python_version()}, SQLite {sqlite3.sqlite_version}.")
     for extra, needs in _extras().items():
         yield _extra(extra, needs)
     if version := _installed("vllm"):
-        if version.startswith(f"{VLLM_VERSION}."):
-            yield Finding("vllm", "ok", f"vllm {version}.")
-        else:
-            detail = f"This is vLLM {version}, and kvkeep supports {VLLM_VERSION}."
-            yield Finding("vllm", "problem", detail, f'Run: pip install "vllm=={VLLM_VERSION}.*"')
+        yield _vllm(version)
+
+
+def _vllm(version: str) -> Finding:
+    """An untested version gets the check that the connector makes at its start, in a process of its own."""
+    from kvkeep.integrations.vllm.versions import NEWEST, TESTED, is_tested
+
+    if is_tested(version):
+        return Finding("vllm", "ok", f"vllm {version}.")
+    fix = f'Run: pip install "vllm=={NEWEST[0]}.{NEWEST[1]}.*"'
+    command = [sys.executable, "-m", "kvkeep.integrations.vllm.contract"]
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=_IMPORT_SECONDS)
+    except subprocess.TimeoutExpired:
+        return Finding("vllm", "problem", f"vLLM {version} could not be imported in {_IMPORT_SECONDS} s.", fix)
+    if done.returncode:
+        reason = done.stderr.strip().rpartition("\n")[2] or f"Importing vLLM {version} failed"
+        return Finding("vllm", "problem", f"{reason}.", fix)
+    detail = f"This is vLLM {version}, and kvkeep is tested with {TESTED}. All that it relies on is there."
+    return Finding("vllm", "warning", detail, fix)
 
 
 def _extras() -> dict[str, dict[str, str]]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Any
 
-from kvkeep.core.layout import Layout
+from kvkeep.core.layout import Group, Layout
 from kvkeep.core.placement import Span
 from kvkeep.core.retention import State
 
@@ -63,13 +63,23 @@ def spans_to_load(layout: Layout, tables: Tables, held: int, length: int) -> lis
 
 def spans_to_save(layout: Layout, chunk_tokens: int, tables: Tables, saved: int, length: int) -> list[Span]:
     """The attention blocks that have filled since `saved`, each from the start of its chunk, which it then replaces."""
-    start = saved - saved % chunk_tokens
     return [
         span
         for index, group in enumerate(layout.groups)
         if not isinstance(group.retention, State) and length // group.page_tokens > saved // group.page_tokens
-        for span in _spans(index, tables[index], range(start // group.page_tokens, length // group.page_tokens))
+        for run in _worth_saving(group, layout.hit_tokens, chunk_tokens, saved, length)
+        for span in _spans(index, tables[index], run)
     ]
+
+
+def _worth_saving(group: Group, hit_tokens: int, chunk_tokens: int, saved: int, length: int) -> list[range]:
+    """Of a window that is shorter than the step between hits, only the new pages just before each hit are."""
+    size = group.page_tokens
+    if group.retention.lookback > hit_tokens - size:
+        return [range((saved - saved % chunk_tokens) // size, length // size)]
+    hits = range(saved - saved % hit_tokens + hit_tokens, length + hit_tokens, hit_tokens)
+    runs = [run for hit in hits for run in group.needed(hit)]
+    return [range(max(run.start, saved // size), min(run.stop, length // size)) for run in runs]
 
 
 def running_states(layout: Layout, tables: Tables, length: int) -> Iterator[tuple[int, int, int]]:
