@@ -217,6 +217,7 @@ def test_bad_settings_are_refused_at_the_start(config):
 
 def test_a_configuration_written_by_hand_recomputes_and_has_no_disk(config, tmp_path):
     def by_hand(config):
+        config.kv_transfer_config.kv_role = "kv_both"
         config.kv_transfer_config.kv_load_failure_policy = "fail"
         config.kv_transfer_config.kv_connector_extra_config = {}
 
