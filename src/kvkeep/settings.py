@@ -73,6 +73,14 @@ def _pool(value: object) -> PoolUrl | None:
     return None if value is False or _is_word(value, "off") else parse_pool_url(value)
 
 
+def _name(value: object) -> str | None:
+    if value is False or _is_word(value, "off") or _is_word(value, "none") or _is_word(value, "auto"):
+        return None
+    if type(value) not in (str, int) or not str(value).strip() or not str(value).isprintable():
+        raise ValueError(f"{value!r} is not a name")
+    return str(value).strip()
+
+
 class Settings(BaseModel):
     """The checked settings. Build them with `load_settings`. None stands for `auto`, and for the default folder."""
 
@@ -120,6 +128,11 @@ class Settings(BaseModel):
         None,
         description="Record the traffic in this file, with no text, for `kvkeep plan`. Default: off.",
         examples=["~/traffic.jsonl"],
+    )
+    weights_id: Annotated[str | None, BeforeValidator(_name)] = Field(
+        None,
+        description="Under vLLM only: your name for the weights, in place of reading their files. Default: off.",
+        examples=["llama-3.1-8b@0e9e39f"],
     )
 
     @field_validator(*_CHOICES)

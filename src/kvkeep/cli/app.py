@@ -27,11 +27,16 @@ def vllm_config(
             metavar="NAME", help="kv_producer to only prefill, kv_consumer to decode what that has prefilled."
         ),
     ] = "kv_both",
+    other: Annotated[
+        str | None,
+        typer.Option("--with", metavar="JSON", help="Another connector's --kv-transfer-config, to run beside kvkeep."),
+    ] = None,
 ) -> None:
     """Print the value for vLLM's --kv-transfer-config. Under vLLM, the disk tier is off unless --disk is given."""
-    from kvkeep.integrations.vllm.config import transfer_config
+    from kvkeep.integrations.vllm.config import combine, transfer_config
 
-    print(json.dumps(transfer_config(role, **settings)))
+    own = transfer_config(role, **settings)
+    print(json.dumps(own if other is None else combine(other, own)))
 
 
 app = typer.Typer(add_completion=False, no_args_is_help=False, pretty_exceptions_enable=False, rich_markup_mode=None)

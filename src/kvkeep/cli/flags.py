@@ -26,6 +26,7 @@ _METAVARS = {
     "timeout": "SECONDS",
     "copier": "NAME",
     "trace": "FILE",
+    "weights_id": "NAME",
 }
 
 

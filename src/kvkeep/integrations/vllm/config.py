@@ -1,5 +1,6 @@
 """The connector's configuration. This needs no vLLM."""
 
+import json
 import logging
 import os
 import tempfile
@@ -15,15 +16,40 @@ from kvkeep.settings import Settings, load_settings
 
 log = logging.getLogger("kvkeep")
 
+NAME = "KVKeepConnector"
+_ROLES = ("kv_both", "kv_producer", "kv_consumer")
+_EXTRA = "kv_connector_extra_config"
+_EXAMPLE = """Example: '{"kv_connector": "NixlConnector", "kv_role": "kv_both"}'"""
 
-def vllm_settings(**explicit: Any) -> Settings:
-    """The settings, with no disk tier unless a folder is named."""
-    settings = load_settings(**explicit)
+
+def vllm_settings(**extra: Any) -> Settings:
+    """The settings in an extra configuration, with no disk tier unless a folder is named."""
+    settings = load_settings(**{name: value for name, value in extra.items() if name != "role"})
     return settings if settings.disk is not None else settings.model_copy(update={"disk": "off"})
 
 
+def own_role(transfer: Any) -> str:
+    """kvkeep's role. Under any `kv_role` but `kv_producer`, vLLM lets clients send embeddings in place of media.
+
+    So the printed configuration always has that one, and kvkeep's own role among the extras.
+    """
+    role = transfer.kv_role
+    return str(transfer.kv_connector_extra_config.get("role", role) if role == "kv_producer" else role)
+
+
+def warn_of_embeddings(config: Any) -> None:
+    """A configuration with another `kv_role` still works. vLLM has acted on that before it makes a connector."""
+    transfer, media = config.kv_transfer_config, config.model_config.multimodal_config
+    if transfer.kv_connector == NAME and transfer.is_kv_consumer and getattr(media, "enable_mm_embeds", False):
+        log.warning(
+            "With kv_role=%s, vLLM accepts embeddings from clients, and a malformed one stops the engine. "
+            "The configuration that `kvkeep vllm-config` prints leaves them off.",
+            transfer.kv_role,
+        )
+
+
 def check_role(role: str, settings: Settings) -> None:
-    if role not in ("kv_both", "kv_producer", "kv_consumer"):
+    if role not in _ROLES:
         raise SettingsError(f"role: {role!r} is not kv_both, kv_producer or kv_consumer")
     if role != "kv_both" and settings.pool is None and settings.folder is None:
         raise SettingsError(f"pool: a {role} needs one to hand KV over. Example: valkey://host:6379")
@@ -43,16 +69,58 @@ def transfer_config(role: str = "kv_both", **explicit: Any) -> dict[str, Any]:
     if settings.folder is not None and settings.folder.is_file():
         raise SettingsError(f"disk: {settings.folder} is not a folder. Example: /mnt/nvme/kv")
     texts = {"disk": str(settings.disk), "pool": _loggable(settings.pool), "trace": str(settings.trace or "off")}
+    texts["weights_id"] = settings.weights_id or "off"
     values = {name: "auto" if value is None else value for name, value in dict(settings, **texts).items()}
     # A bare number below 1 MiB would be refused as a size.
     values.update({name: f"{values[name]}B" for name in ("ram", "disk_size") if values[name] not in ("auto", 0)})
     return {
-        "kv_connector": "KVKeepConnector",
+        "kv_connector": NAME,
         "kv_connector_module_path": "kvkeep",
-        "kv_role": role,
+        "kv_role": "kv_producer",
         "kv_load_failure_policy": "recompute",
-        "kv_connector_extra_config": values,
+        _EXTRA: {"role": role, **values},
     }
+
+
+def combine(text: str, own: dict[str, Any]) -> dict[str, Any]:
+    """A `MultiConnector` of the connector in `text`, or of its children, and then kvkeep.
+
+    The first child with a hit loads it, and a prefill instance has more of a prompt than a cache. vLLM reads the role
+    and the engine's id from the outer configuration, so that has the other connector's.
+    """
+    try:
+        other = _connector(json.loads(text))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise SettingsError(f"--with: this is not JSON ({error}). {_EXAMPLE}") from None
+    outer = {name: value for name, value in other.items() if name != "kv_connector_module_path"}
+    children = [*_children(other), own]
+    return outer | {
+        "kv_connector": "MultiConnector",
+        "kv_load_failure_policy": "recompute",
+        _EXTRA: {"connectors": children},
+    }
+
+
+def _children(connector: dict[str, Any]) -> list[dict[str, Any]]:
+    """vLLM hands each child the outer `engine_id`, and fails if the child has one too."""
+    if connector["kv_connector"] != "MultiConnector":
+        return [{name: value for name, value in connector.items() if name != "engine_id"}]
+    listed = connector.get(_EXTRA, {}).get("connectors")
+    if not isinstance(listed, list) or not listed:
+        raise SettingsError(f"--with: its MultiConnector has no list of connectors in {_EXTRA}. {_EXAMPLE}")
+    return [child for member in listed for child in _children(_connector(member))]
+
+
+def _connector(value: object) -> dict[str, Any]:
+    if not isinstance(value, dict) or not isinstance(name := value.get("kv_connector"), str) or not name:
+        raise SettingsError(f"--with: a connector is a JSON object with a name in kv_connector. {_EXAMPLE}")
+    if name == NAME:
+        raise SettingsError(f"--with: it must not hold kvkeep itself. {_EXAMPLE}")
+    if value.get("kv_role") not in _ROLES:
+        raise SettingsError(f"--with: the kv_role of {name} must be kv_both, kv_producer or kv_consumer. {_EXAMPLE}")
+    if not isinstance(value.get(_EXTRA, {}), dict):
+        raise SettingsError(f"--with: the {_EXTRA} of {name} must be a JSON object. {_EXAMPLE}")
+    return value
 
 
 def _loggable(url: PoolUrl | None) -> str:

@@ -1,9 +1,11 @@
 """vLLM's hooks, each passed on to the side that it belongs to."""
 
+import contextlib
 import logging
 from collections.abc import Iterable
 from typing import Any
 
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
     KVConnectorRole,
@@ -12,15 +14,17 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
-from kvkeep.integrations.vllm import support
-from kvkeep.integrations.vllm.config import check_role, insist_on_recompute, vllm_settings
+from kvkeep.integrations.vllm import callers, config, siblings, support
 from kvkeep.integrations.vllm.messages import Handshake, Orders, Results
 from kvkeep.integrations.vllm.metrics import Exporter, Report
-from kvkeep.integrations.vllm.scheduler import SchedulerSide
+from kvkeep.integrations.vllm.scheduler import SchedulerSide, Surroundings
 from kvkeep.integrations.vllm.worker import WorkerSide
 
 # The store's messages then appear in vLLM's log, in its format and at its level.
 logging.getLogger("kvkeep").parent = logging.getLogger("vllm")
+
+with contextlib.suppress(ValueError):  # A MultiConnector reads its children's stats by their registered names.
+    KVConnectorFactory.register_connector(config.NAME, __name__, config.NAME)
 
 
 class KVKeepConnector(KVConnectorBase_V1, SupportsHMA):
@@ -33,12 +37,22 @@ class KVKeepConnector(KVConnectorBase_V1, SupportsHMA):
         support.check_config(vllm_config)
         super().__init__(vllm_config, role, kv_cache_config)
         transfer = vllm_config.kv_transfer_config
-        self._settings = vllm_settings(**transfer.kv_connector_extra_config)
-        check_role(transfer.kv_role, self._settings)
+        self._settings = config.vllm_settings(**transfer.kv_connector_extra_config)
+        config.check_role(config.own_role(transfer), self._settings)
+        parent = callers.caller("MultiConnector")
+        self._has_siblings = parent is not None
         if role == KVConnectorRole.WORKER:
             self._worker = WorkerSide(vllm_config, kv_cache_config, self._settings)
+            if parent is not None:
+                siblings.pack_handshake(parent, self._worker.handshake)
         else:
-            insist_on_recompute(vllm_config)
+            engine, scheduler = callers.caller("EngineCore"), callers.caller("SchedulerInterface")
+            self._surroundings = Surroundings(engine, scheduler, self._has_siblings)
+            outer_config = vllm_config if parent is None else parent._vllm_config
+            config.insist_on_recompute(outer_config)
+            config.warn_of_embeddings(outer_config)
+            if parent is not None:
+                siblings.unpack_handshakes(parent, self._start_scheduler)
 
     @property
     def requires_kv_delivery(self) -> bool:
@@ -57,8 +71,11 @@ class KVKeepConnector(KVConnectorBase_V1, SupportsHMA):
     def unregister_kv_caches(self) -> None:
         self._worker.flush()  # Sleep is about to unmap the blocks.
 
-    def get_handshake_metadata(self) -> Handshake:
-        return self._worker.handshake()
+    def restore_kv_caches(self) -> None:
+        self._worker.drop_held_saves()
+
+    def get_handshake_metadata(self) -> Handshake | None:
+        return None if self._has_siblings else self._worker.handshake()
 
     def bind_connector_metadata(self, connector_metadata: Orders) -> None:
         super().bind_connector_metadata(connector_metadata)
@@ -85,9 +102,13 @@ class KVKeepConnector(KVConnectorBase_V1, SupportsHMA):
     # In the scheduler.
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Handshake]) -> None:
+        if not self._has_siblings:
+            self._start_scheduler(metadata)
+
+    def _start_scheduler(self, ranks: dict[tuple[int, int], Handshake]) -> None:
         if not hasattr(self, "_scheduler"):  # The ranks shake hands again after a sleep.
-            config, cache_config = self._vllm_config, self._kv_cache_config
-            self._scheduler = SchedulerSide(config, cache_config, self._kv_cache_manager, self._settings, metadata)
+            parts = self._vllm_config, self._kv_cache_config, self._kv_cache_manager
+            self._scheduler = SchedulerSide(*parts, self._settings, ranks, self._surroundings)
 
     def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int | None, bool]:
         tokens = self._scheduler.match(request, num_computed_tokens)
@@ -114,15 +135,20 @@ class KVKeepConnector(KVConnectorBase_V1, SupportsHMA):
 
     request_finished_all_groups = request_finished
 
+    def has_pending_block_frees(self) -> bool:
+        """If so, vLLM lets a request that lacks blocks wait a step, and preempts none."""
+        return self._scheduler.saver.frees_blocks_soon
+
     def has_pending_push_work(self) -> bool:
         return hasattr(self, "_scheduler") and self._scheduler.is_busy
 
     def reset_cache(self) -> bool:
-        self._scheduler.reset()
+        self._scheduler.namespace.reset()
         return True
 
     def take_events(self) -> Iterable[Any]:
-        return self._scheduler.publisher.take() if self._scheduler.publisher is not None else ()
+        publisher = self._scheduler.saver.publisher
+        return publisher.take() if publisher is not None else ()
 
     def get_kv_connector_stats(self) -> Report | None:
         """The ranks' counts travel with their results, so only the scheduler has anything to report."""

@@ -5,6 +5,7 @@ and drop the originals.
 """
 
 import logging
+import re
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any
 
 import vllm
 from huggingface_hub import try_to_load_from_cache
+from vllm.model_executor.model_loader import _LOAD_FORMAT_TO_MODEL_LOADER
 
 from kvkeep.core.keys import digest
 from kvkeep.core.spelling import spell
@@ -20,6 +22,14 @@ from kvkeep.store.metadata import Metadata
 
 log = logging.getLogger("kvkeep")
 
+_FOLDER_FORMATS = {"auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "mistral", "pt"}
+_STREAM_FORMATS = {"runai_streamer", "runai_streamer_sharded", "sharded_state"}
+"""These read `model_weights` if it is set."""
+_IDLE_OPTIONS = {
+    *("enable_multithread_load", "num_threads", "enable_weights_track"),
+    *("concurrency", "memory_limit", "distributed"),
+}
+"""The loaders' options that change only how they read."""
 _IDLE_SETTINGS = {"_name_or_path", "_commit_hash", "transformers_version"}
 _FIXED_ROPES = {"default", "linear", "llama3", "yarn", "deepseek_yarn", "proportional"}
 """Other kinds of RoPE may be scaled by the longest length that the server allows."""
@@ -32,25 +42,56 @@ _MEDIA_SETTINGS = (
 )
 
 
-def weights_digest(config: Any, metadata: Metadata) -> bytes | None:
-    """A digest of this rank's share of the weight files; None, with a warning, if they may not be what was loaded."""
+def weights_digest(config: Any, loaded: Any, metadata: Metadata) -> bytes | None:
+    """A digest of this rank's share of the weight files; None, with a warning, if they may not be what was loaded.
+
+    `loaded` is the model in memory, if it is at hand.
+    """
     start = time.monotonic()
-    models = [config.model_config, *versions.draft_models(config)]
+    draft_loading = getattr(config.speculative_config, "draft_load_config", None) or config.load_config
+    drafts = [(model, draft_loading) for model in versions.draft_models(config)]
     try:
-        found = digest(*(_weights_of(model, config, metadata) for model in models))
+        patterns = getattr(loaded, "allow_patterns_overrides", None) or ()
+        if getattr(loaded, "secondary_weights", None) or any("/" in pattern for pattern in patterns):
+            raise ValueError(f"{type(loaded).__name__} loads some from other folders")
+        models = [(config.model_config, config.load_config), *drafts]
+        found = digest(*(_weights_of(model, loading, config, metadata) for model, loading in models))
     except (OSError, ValueError) as error:
-        log.warning("The weights cannot be identified: %s. This instance's hits will not outlive it.", error)
+        log.warning(
+            "The weights cannot be identified: %s. Unless weights_id names them, this instance's hits will not "
+            "outlive it.",
+            error,
+        )
         return None
     log.info("Identified the weights in %.2f s.", time.monotonic() - start)
     return found
 
 
-def _weights_of(model: Any, config: Any, metadata: Metadata) -> bytes:
-    loading, shares = config.load_config, config.parallel_config.local_world_size
+def _source(model: Any, loading: Any) -> str:
+    """The folder, or the name on the Hub, that a loader reads. Only the loaders and options listed here are known."""
+    name = loading.load_format
+    if name not in _FOLDER_FORMATS | _STREAM_FORMATS:
+        raise ValueError(f"kvkeep does not know which files the load format {name} reads")
+    if options := sorted(set(loading.model_loader_extra_config or ()) - _IDLE_OPTIONS):
+        raise ValueError(f"the loader's option {options[0]} may choose other files")
+    if not (loader := _LOAD_FORMAT_TO_MODEL_LOADER[name]).__module__.startswith("vllm."):
+        raise ValueError(f"a plugin's {loader.__name__} loads them")
+    if model.model_weights and name not in _STREAM_FORMATS:
+        raise ValueError(f"the load format {name} may not read {model.model_weights}")
+    return str(model.model_weights or model.model)
+
+
+def _started(config: Any) -> int:
+    """vLLM names an instance by the time at which it was configured, and appends a replica's number under Ray."""
+    if (digits := re.match(r"\d+", config.instance_id)) is None:
+        raise ValueError(f"the instance id {config.instance_id} does not say when it started")
+    return int(digits[0])
+
+
+def _weights_of(model: Any, loading: Any, config: Any, metadata: Metadata) -> bytes:
+    shares = config.parallel_config.local_world_size
     share = config.parallel_config.rank % shares
-    if loading.load_format == "dummy":
-        raise ValueError("they are dummy weights")
-    source = Path(model.model_weights or model.model)
+    source = Path(_source(model, loading))
     is_local = source.exists()
     if not is_local:
         source = _snapshot(model, loading)
@@ -62,10 +103,9 @@ def _weights_of(model: Any, config: Any, metadata: Metadata) -> bytes:
     if found is None:
         found = files.contents(paths, share, shares).hex()
         metadata.remember(name, found)
-    # vLLM names an instance by the time at which it was configured, which is before it loads anything. The Hub's
-    # cache fills itself after that, but never rewrites a file.
+    # The Hub's cache fills itself after the start, but never rewrites a file.
     latest = max(stat.st_ctime_ns for path in paths for stat in (path.stat(), path.lstat()))
-    changed = is_local and latest > int(config.instance_id)
+    changed = is_local and latest > _started(config)
     if changed or not name.endswith(files.signature(paths)):
         raise ValueError(f"the files in {source} have changed since this instance started")
     return bytes.fromhex(found)
@@ -75,6 +115,8 @@ def _snapshot(model: Any, loading: Any) -> Path:
     """The folder in the Hub's cache that vLLM has loaded from."""
     if model.model_weights:
         raise ValueError(f"{model.model_weights} is not a local folder")
+    if vllm.envs.VLLM_USE_MODELSCOPE:
+        raise ValueError("they come from ModelScope")
     revision = model.revision or getattr(model.hf_config, "_commit_hash", None)
     for name in ("model.safetensors", "model.safetensors.index.json", "config.json", "params.json"):
         if isinstance(path := try_to_load_from_cache(model.model, name, loading.download_dir, revision), str):
@@ -82,8 +124,11 @@ def _snapshot(model: Any, loading: Any) -> Path:
     raise ValueError(f"{model.model} is neither a local folder nor in the Hub's cache")
 
 
-def setup_digest(config: Any, groups: Sequence[Any], kv_caches: dict[str, Any]) -> bytes:
-    """The configuration, and for each layer its backend and how its bytes lie in a block."""
+def setup_digest(config: Any, groups: Sequence[Any], kv_caches: dict[str, Any], *, is_named: bool) -> bytes:
+    """The configuration, and for each layer its backend and how its bytes lie in a block.
+
+    How the weights were loaded does not matter if they are named.
+    """
     model, cache, parallel = config.model_config, config.cache_config, config.parallel_config
     rope = getattr(model.hf_text_config, "rope_parameters", None) or {}
     ropes = {part.get("rope_type", "default") for part in (rope, *rope.values()) if isinstance(part, dict)}
@@ -96,7 +141,7 @@ def setup_digest(config: Any, groups: Sequence[Any], kv_caches: dict[str, Any]) 
         "code": model.model_class_overrides,
         "window": model.disable_sliding_window,
         "length": None if ropes <= _FIXED_ROPES else model.max_model_len,
-        "loading": [config.load_config.load_format, config.load_config.ignore_patterns],
+        "loading": None if is_named else [config.load_config.load_format, config.load_config.ignore_patterns],
         "media": [getattr(model.multimodal_config, name, None) for name in _MEDIA_SETTINGS],
         "cache": [cache.cache_dtype, cache.kv_cache_dtype_skip_layers, cache.kv_cache_layout],
         "states": [cache.mamba_cache_dtype, cache.mamba_ssm_cache_dtype, vllm.envs.VLLM_SSM_CONV_STATE_LAYOUT],

@@ -19,8 +19,8 @@ _TOKENS, _KEY, _HINTS = "kvkeep_tokens", "kvkeep_key", "kvkeep"
 class Handoff:
     """Writes a producer's promises, and reads them on a consumer."""
 
-    def __init__(self, role: str) -> None:
-        self._role = role
+    def __init__(self, role: str, has_siblings: bool) -> None:
+        self._role, self._has_siblings = role, has_siblings
         self._has_warned = False
 
     def promise(self, request: Any, state: RequestState | None) -> dict[str, Any] | None:
@@ -42,6 +42,8 @@ class Handoff:
         given = transfer_params(request)
         tokens = given.get(_TOKENS)
         if self._role == "kv_producer" or type(tokens) is not int or tokens <= 0 or request.num_preemptions:
+            return 0
+        if self._has_siblings and given.get("do_remote_prefill"):  # Another connector brings the prompt.
             return 0
         tokens = min(tokens - tokens % keys.layout.hit_tokens, hit_limit(keys.layout, len(keys)))
         if given.get(_KEY, mark := _mark(keys, tokens)) == mark:

@@ -14,6 +14,8 @@ class Handshake(base.KVConnectorHandshakeMetadata):
 
     fingerprint: bytes | None
     """Of all that decides this rank's bytes; None if its weights cannot be identified."""
+    setup: bytes
+    """The same, but for the weights."""
     page_bytes: tuple[int, ...]
     ram: int
     """Its share if its replica were alone on the host. It commits only its part of that."""
@@ -42,6 +44,10 @@ class Orders(base.KVConnectorMetadata):
     cancelled: list[JobId] = field(default_factory=list)
     adapters: dict[str, AdapterUse] = field(default_factory=dict)
     """Of the requests that this step computes."""
+    holds_saves: bool = False
+    """Whether this step's saves wait for a verdict."""
+    verdicts: dict[JobId, bool] = field(default_factory=dict)
+    """For saves that have waited, whether vLLM found their request's logits free of NaN."""
     is_idle: bool = False
     """Whether the engine has nothing to compute until some job ends."""
 

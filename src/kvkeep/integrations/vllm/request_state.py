@@ -49,12 +49,26 @@ class RequestState:
     """Whether its latest blocks were saved without marking the earlier ones as used."""
     is_behind: bool = False
     """Whether its latest save was dropped for lack of leases. A run of such drops counts once."""
+    has_stepped_back: bool = False
+    """Whether it has been deferred since its load failed."""
+    is_corrupted: bool = False
+    """Whether vLLM has found NaN in its logits, at any step."""
+    has_stale_blocks: bool = False
+    """Whether it may have started from blocks that earlier weights left in vLLM's own cache."""
+    unproved: int = 0
+    """The length that it started from, if a sibling connector may yet report that its load of that has failed."""
     media: dict[int, bytes] = field(default_factory=dict)
 
     @property
     def load_has_failed(self) -> bool:
         """One failed load is followed by a recompute, not by another try."""
         return self.load is not None and not self.load.complete
+
+    @property
+    def may_save(self) -> bool:
+        request = self.request
+        is_proved = not self.unproved or request.num_computed_tokens - request.num_in_flight_tokens > self.unproved
+        return is_proved and not (self.is_corrupted or self.has_stale_blocks)
 
     def make_keys(self, layout: Layout, namespace: bytes, label: str) -> None:
         adapter = self.adapter.result() if self.adapter else b""

@@ -13,15 +13,18 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransfe
 
 from kvkeep.core.keys import digest
 from kvkeep.core.layout import Group
-from kvkeep.devices.base import Device
-from kvkeep.integrations.vllm import pages, support
+from kvkeep.devices.base import Device, Fence
+from kvkeep.devices.torch import TorchDevice
+from kvkeep.integrations.vllm import callers, pages, support
 from kvkeep.integrations.vllm.adapters import LoadedAdapters
 from kvkeep.integrations.vllm.fingerprint import setup_digest, weights_digest
+from kvkeep.integrations.vllm.floats import floats_of
 from kvkeep.integrations.vllm.messages import Handshake, Orders, Results
 from kvkeep.integrations.vllm.replicas import local_replicas
 from kvkeep.settings import Settings
 from kvkeep.store import assembly
-from kvkeep.store.jobs import JobId, Loaded, Result
+from kvkeep.store.jobs import JobId, Loaded, Result, SaveJob
+from kvkeep.store.transfer.finite import FiniteCheck
 from kvkeep.store.transfer.resources import Replica
 
 _IDLE_SECONDS = 0.005
@@ -55,13 +58,19 @@ class WorkerSide:
             replica=Replica(replica, cache_config.kv_tp_replicas),
         )
         self._weights: Future[bytes | None] = Future()
-        threading.Thread(target=self._identify_weights, name="kvkeep-fingerprint", daemon=True).start()
+        self._is_named = settings.weights_id is not None
+        if settings.weights_id is not None:
+            self._weights.set_result(digest("weights_id", settings.weights_id))
+        else:
+            loaded = getattr(getattr(callers.caller("WorkerBase"), "model_runner", None), "get_model", lambda: None)()
+            threading.Thread(target=self._identify, args=(loaded,), name="kvkeep-fingerprint", daemon=True).start()
         self._adapters = LoadedAdapters() if config.lora_config is not None else None
 
         self._device: Device | None = None
-        self._setup = b""
+        self._setup = self._named_setup = b""
         self._orders = Orders()
         self._loading: dict[JobId, str] = {}
+        self._held: dict[JobId, tuple[SaveJob, Fence]] = {}
         self._mistrusted: set[str] = set()
         self._finished: set[str] = set()
         self._outgoing: list[Result] = []
@@ -74,7 +83,12 @@ class WorkerSide:
         self._device = pages.make_device(self._groups, tensors, self._blocks, self._copier)
         if (pinner := self._device.pinner) is not None:
             self._worker.resources.pin(self._ram // local_replicas(self._config.parallel_config), pinner)
-        self._setup = setup_digest(self._config, self._layers, kv_caches)
+        self._setup = setup_digest(self._config, self._layers, kv_caches, is_named=self._is_named)
+        self._named_setup = setup_digest(self._config, self._layers, kv_caches, is_named=True)
+        if isinstance(self._device, TorchDevice):
+            for index, (group, layers) in enumerate(zip(self._device.layout.groups, self._layers, strict=True)):
+                floats = floats_of(self._config, group, [(spec, kv_caches[name]) for name, spec in layers])
+                self._worker.resources.checks[index] = FiniteCheck(group.page_bytes, floats)
 
     def handshake(self) -> Handshake:
         """Describe this rank to the scheduler. It waits for the weights' hash, which runs beside the start."""
@@ -82,7 +96,8 @@ class WorkerSide:
         weights = self._weights.result()
         sizes = tuple(group.page_bytes for group in self._device.layout.groups)
         fingerprint, resources = weights and digest(weights, self._setup), self._worker.resources
-        return Handshake(fingerprint, sizes, self._ram, resources.tier_names, resources.metadata.recall_learnt())
+        learnt = resources.metadata.recall_learnt()
+        return Handshake(fingerprint, self._named_setup, sizes, self._ram, resources.tier_names, learnt)
 
     def begin_step(self, orders: Orders) -> None:
         """Take a step's orders. Lookups start before the forward pass, so that their answers leave with its output."""
@@ -91,6 +106,13 @@ class WorkerSide:
         self._orders = copy.copy(orders)  # Its parts are replaced as they are done.
         for job in orders.lookups:
             self._worker.look_up(job)
+        for job_id, is_sound in orders.verdicts.items():
+            if (held := self._held.pop(job_id, None)) is None:
+                continue
+            if is_sound:
+                self._worker.copy(*held)
+            else:
+                self._worker.refuse(*held, "not_finite")
 
     def start_loads(self) -> None:
         """Start the step's loads, behind all earlier readers and writers of their blocks, zeroing included."""
@@ -119,6 +141,8 @@ class WorkerSide:
             for request, job in orders.saves:
                 if request in self._mistrusted:
                     self._worker.refuse(job, fence, "other_adapter")
+                elif orders.holds_saves:
+                    self._held[job.id] = job, fence
                 else:
                     self._worker.copy(job, fence)
         orders.saves, orders.adapters = [], {}
@@ -144,6 +168,11 @@ class WorkerSide:
     def flush(self) -> None:
         self._worker.flush()
 
+    def drop_held_saves(self) -> None:
+        """Their blocks have lost their contents in a sleep."""
+        while self._held:
+            self._worker.refuse(*self._held.popitem()[1], "cancelled")
+
     def close(self) -> None:
         if self._closed:
             return
@@ -165,8 +194,8 @@ class WorkerSide:
             while True:
                 yield self._results.get_nowait()
 
-    def _identify_weights(self) -> None:
+    def _identify(self, loaded: Any) -> None:
         try:
-            self._weights.set_result(weights_digest(self._config, self._worker.resources.metadata))
+            self._weights.set_result(weights_digest(self._config, loaded, self._worker.resources.metadata))
         except BaseException as error:
             self._weights.set_exception(error)

@@ -11,6 +11,7 @@ from kvkeep.host.memory import HostMemory, Pinner, Pinning
 from kvkeep.host.sizes import format_size
 from kvkeep.host.threads import SerialQueue, ThreadPool
 from kvkeep.store.metadata import Metadata
+from kvkeep.store.transfer.finite import FiniteCheck
 from kvkeep.store.transfer.staging import Staging
 from kvkeep.tiers.base import Tier
 from kvkeep.tiers.health import Health
@@ -63,6 +64,9 @@ class Resources:
         self.located: dict[tuple[str, Key], tuple[int, bytes, int, int, int]] = {}
         """What lookups have found, for their loads. By the part and the key of a run's last page: the tier's number,
         the record's `Ref`, that page's slot in it, and the run's length."""
+        self.checks: dict[int, FiniteCheck] = {}
+        """By group: what a chunk must pass before it is kept. A front that knows its pages' numbers sets these."""
+        self.has_met_nan = False
         self._timeout = timeout
         self._shards = shards
         self._replica = replica

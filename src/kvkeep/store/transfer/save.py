@@ -5,6 +5,7 @@ device --> staging ----> tier         where it has none
 """
 
 import itertools
+import logging
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -15,10 +16,12 @@ from kvkeep.devices.base import Fence, Move
 from kvkeep.eviction.policy import Use
 from kvkeep.host.memory import PIECE, Bytes
 from kvkeep.store.jobs import Ended, Filled, Keep, Released, Result, SaveJob, unpack
-from kvkeep.store.transfer.copy_guard import CopyGuard
+from kvkeep.store.transfer.copy_guard import CopyGuard, StoppedError
 from kvkeep.store.transfer.resources import Resources, WatchedTier
 from kvkeep.store.transfer.task import CopyTask, batches
 from kvkeep.tiers.record import Header
+
+log = logging.getLogger("kvkeep")
 
 
 class _Fill(NamedTuple):
@@ -99,7 +102,19 @@ class SaveTask(CopyTask):
 
     def _copy(self, batch: Sequence[_Fill]) -> None:
         with self._device() as device:
-            device.to_host([Move(_pad(self._in_ram(offset, size), size), where) for offset, size, where in batch])
+            moves = [Move(_pad(self._in_ram(offset, size), size), where) for offset, size, where in batch]
+            device.to_host(moves)
+            self._inspect(moves)
+
+    def _inspect(self, moves: Sequence[Move]) -> None:
+        """One chunk that is not finite stops the whole save: the others come from the same pass."""
+        for chunk, placement in moves:
+            if (check := self._rank.checks.get(placement.group)) is not None and not check(chunk):
+                if not self._rank.has_met_nan:
+                    self._rank.has_met_nan = True
+                    log.warning("The model has written NaN or infinity. Such KV is not kept, and counts as not_finite.")
+                self.stop("not_finite")
+                raise StoppedError
 
     def _is_usable(self, watched: WatchedTier) -> bool:
         if not (usable := watched.writes.available()):
@@ -146,8 +161,10 @@ class SaveTask(CopyTask):
                 self._write_payload(watched, write, self._in_ram(offset, size))
         elif placement is not None:
             with watched.write_staging.borrow(size, self._pinner, self.deadline) as payload:
+                moves = [Move(_pad(payload, size), placement)]
                 with self._device() as device:
-                    device.to_host([Move(_pad(payload, size), placement)])
+                    device.to_host(moves)
+                    self._inspect(moves)
                 self._write_payload(watched, write, payload)
 
     def _write_payload(self, watched: WatchedTier, write: _Write, payload: Bytes) -> None:

@@ -1,0 +1,143 @@
+"""No set of loads, failed or sound, leaves too few of vLLM's blocks for one request to go on."""
+
+import random
+
+import pytest
+from vllm.config import SpeculativeConfig
+
+from kvkeep.integrations.vllm.admission import Admission
+from kvkeep.integrations.vllm.request_state import RequestState
+from tests.support.faults import Stall, flip, records
+from tests.vllm_front.engines import prompt
+from tests.vllm_front.rig import BLOCK, GROUPS, WINDOW, Rig
+
+LONGEST, STEPS = 400, 600
+
+
+class StuckError(AssertionError):
+    pass
+
+
+def run_to_the_end(rig, requests):
+    """Every job ends within its step, so the number of steps does not depend on the host's speed."""
+    for _ in range(STEPS):
+        if all(request.is_finished() for request in requests):
+            rig.settle()
+            assert [request.num_output_tokens for request in requests] == [request.max_tokens for request in requests]
+            return
+        rig.step()
+        rig.let_jobs_end()
+    raise StuckError([(request.status.name, request.num_computed_tokens) for request in requests])
+
+
+def least_blocks(groups, runner, drafts):
+    """About the smallest pool in which vLLM would start, for requests of `LONGEST` tokens and a reply."""
+    in_flight = 128 * (2 if runner == "async" else 1)
+    other = {"full": 0, "sliding": -(-(WINDOW - 1 + in_flight) // BLOCK) + 1, "mamba": 2}[groups]
+    return 1 + -(-(LONGEST + 20 + drafts) // BLOCK) + other
+
+
+def crowd(config, disk, seed):
+    """Requests arrive in bursts, with short and long hits, in RAM or on a disk where some records are damaged."""
+    draw = random.Random(seed)
+    groups, runner = draw.choice([*GROUPS, "sliding", "sliding"]), draw.choice(["v2", "async"])
+    drafts = draw.choice([0, 3]) if runner == "v2" and groups != "mamba" else 0
+    policy, damage, ram = draw.choice(["fcfs", "priority"]), draw.choice([0, 0.1, 1]), draw.choice([0, 0, "16MiB"])
+    blocks = int(least_blocks(groups, runner, drafts) * draw.uniform(1, 2.2))
+
+    def change(config):
+        config.scheduler_config.policy = policy
+        config.scheduler_config.scheduler_reserve_full_isl = draw.random() < 0.8
+        if drafts:
+            config.speculative_config = SpeculativeConfig(
+                method="ngram", num_speculative_tokens=drafts, prompt_lookup_max=2
+            )
+
+    with Rig(config, groups, runner, blocks=blocks, disk=disk, ram=ram, change=change) as rig:
+        prompts = [prompt(draw.randint(LONGEST // 3, LONGEST), 10 * seed + at) for at in range(draw.randint(2, 5))]
+        for tokens in prompts:
+            rig.ask(tokens[: draw.choice([len(tokens), draw.randint(BLOCK + 1, len(tokens))])])
+        rig.forget()
+        for path in sorted(records(disk)):
+            if draw.random() < damage:
+                flip(path, -1)
+        requests = []
+        for tokens in [*prompts, *draw.sample(prompts, 1), prompt(draw.randint(20, LONGEST), 10 * seed + 9)]:
+            hints = {"kv_transfer_params": {"kvkeep": {"save": draw.random() < 0.7}}}
+            requests.append(rig.add(tokens, draw.randint(1, 20), priority=draw.randrange(3), extra_args=hints))
+            for _ in range(draw.choice([0, 0, 0, 1, 3])):
+                rig.step()
+                rig.let_jobs_end()
+        run_to_the_end(rig, requests)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_every_request_of_a_crowd_finishes(config, disk, seed):
+    crowd(config, disk, seed)
+
+
+def two_loads(config, disk, blocks, stored, is_damaged):
+    prompts = [prompt(LONGEST, seed) for seed in (1, 2)]
+    with Rig(config, "sliding", "v2", blocks=blocks, disk=disk, ram=0) as rig:
+        for tokens in prompts:
+            rig.ask(tokens[:stored])
+        rig.forget()
+        for path in records(disk) if is_damaged else ():
+            flip(path, -1)
+        requests = [rig.add(tokens, new=2) for tokens in prompts]
+        run_to_the_end(rig, requests)
+        return [rig.prefilled[request.request_id] for request in requests]
+
+
+def test_two_failed_loads_both_recompute(config, disk):
+    assert two_loads(config, disk, 60, LONGEST, is_damaged=True) == [LONGEST, LONGEST]
+
+
+def test_two_sound_loads_take_turns_and_both_hit(config, disk):
+    assert two_loads(config, disk, 52, 257, is_damaged=False) == [LONGEST - 256] * 2
+
+
+@pytest.mark.parametrize(("blocks", "stored", "is_damaged"), [(60, LONGEST, True), (52, 257, False)])
+def test_twin_without_the_guards_they_hang(config, disk, monkeypatch, blocks, stored, is_damaged):
+    monkeypatch.setattr(Admission, "_fits", lambda *_: True)
+    monkeypatch.setattr(RequestState, "has_stepped_back", property(lambda _: True, lambda *_: None))
+    with pytest.raises(StuckError):
+        two_loads(config, disk, blocks, stored, is_damaged)
+
+
+def preemptions_beside_a_slow_save(config, monkeypatch, timeout):
+    """A reply needs one more block while a finished request's blocks are still being copied."""
+    with Rig(config, runner="v2", blocks=9, timeout=timeout) as rig:
+        reply = rig.add(prompt(30), new=30, extra_args={"kv_transfer_params": {"kvkeep": {"save": False}}})
+        with Stall(monkeypatch, rig.devices[0], "to_host") as stall:
+            rig.run_until(rig.add(prompt(95, 1)).is_finished)
+            rig.run_until(stall.reached.is_set)
+            for _ in range(30):
+                rig.step()
+        rig.settle()
+        return reply.num_preemptions
+
+
+def test_a_request_waits_for_blocks_that_a_save_is_about_to_free(config, monkeypatch):
+    monkeypatch.setattr("kvkeep.integrations.vllm.saves._FREEING_SECONDS", 30)
+    assert preemptions_beside_a_slow_save(config, monkeypatch, timeout=30) == 0
+
+
+def test_it_does_not_wait_for_a_save_that_is_overdue(config, monkeypatch):
+    monkeypatch.setattr("kvkeep.integrations.vllm.saves._FREEING_SECONDS", 0)
+    assert preemptions_beside_a_slow_save(config, monkeypatch, timeout=30) == 1
+
+
+@pytest.mark.parametrize(("replicas", "waits"), [(1, True), (2, False)])
+def test_a_replica_that_steps_together_with_others_never_waits_in_an_empty_step(config, monkeypatch, replicas, waits):
+    def change(config):
+        config.parallel_config.data_parallel_size = replicas
+
+    with Rig(config, runner="v2", change=change) as rig:
+        with Stall(monkeypatch, rig.devices[0], "to_host"):
+            rig.run_until(rig.add(prompt(100)).is_finished)
+            rig.step()
+            assert rig.scheduler.has_requests()
+            assert not rig.scheduler.has_unfinished_requests()
+            assert rig.workers[0]._worker._orders.is_idle == waits
+        rig.settle()
