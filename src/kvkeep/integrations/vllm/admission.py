@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from vllm.v1.request import RequestStatus
 
-from kvkeep.core.layout import Layout
 from kvkeep.core.retention import Full, State
+from kvkeep.integrations.vllm.groups import Groups
 
 _STATE_BLOCKS = 4
 """The previous state, the present one, a checkpoint, and the copy of a partial hit."""
@@ -30,14 +30,18 @@ class Admission:
     Every other holder of blocks ends or can be preempted, so one request can always go on.
     """
 
-    def __init__(self, config: Any, layout: Layout, blocks: int) -> None:
-        self._groups, self._room = layout.groups, blocks - 1  # Block 0 is the null block.
+    def __init__(self, config: Any, groups: Groups, kv_cache: Any) -> None:
+        self._groups, self._room = groups.unsized, kv_cache.block_pool.num_gpu_blocks - 1  # One is the null block.
+        managers = enumerate(kv_cache.coordinator.single_type_managers)
+        others = [manager for number, manager in managers if number not in groups.numbers]
+        self._other_blocks = sum(getattr(manager, "max_admission_blocks_per_request", 1) or 1 for manager in others)
+        """For the groups that kvkeep does not keep: ring buffers, and windows that vLLM computes again."""
         self._drafts = config.num_speculative_tokens
         self._in_flight = config.max_in_flight_tokens
         self._claims: dict[str, _Claim] = {}
         self._claimed = 0
         self._failed: set[str] = set()
-        self._recycles = not all(isinstance(group.retention, Full) for group in layout.groups)
+        self._recycles = bool(others) or not all(isinstance(group.retention, Full) for group in self._groups)
         self._is_closed = False
 
     def step_back(self, request: Any) -> None:
@@ -83,6 +87,7 @@ class Admission:
 
     def _needs(self, length: int) -> Iterator[int]:
         """For each group, the most blocks that it holds during a prefill and the first step with draft tokens."""
+        yield self._other_blocks
         ahead = 2 * self._drafts + 2
         for group in self._groups:
             if isinstance(group.retention, State):

@@ -14,7 +14,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
-from kvkeep.integrations.vllm import callers, config, siblings, support
+from kvkeep.integrations.vllm import callers, config, contract, siblings, support
 from kvkeep.integrations.vllm.messages import Handshake, Orders, Results
 from kvkeep.integrations.vllm.metrics import Exporter, Report
 from kvkeep.integrations.vllm.scheduler import SchedulerSide, Surroundings
@@ -46,6 +46,7 @@ class KVKeepConnector(KVConnectorBase_V1, SupportsHMA):
             if parent is not None:
                 siblings.pack_handshake(parent, self._worker.handshake)
         else:
+            contract.warn_if_untested()
             engine, scheduler = callers.caller("EngineCore"), callers.caller("SchedulerInterface")
             self._surroundings = Surroundings(engine, scheduler, self._has_siblings)
             outer_config = vllm_config if parent is None else parent._vllm_config
@@ -53,6 +54,10 @@ class KVKeepConnector(KVConnectorBase_V1, SupportsHMA):
             config.warn_of_embeddings(outer_config)
             if parent is not None:
                 siblings.unpack_handshakes(parent, self._start_scheduler)
+
+    @classmethod
+    def supports_lookahead_block_hashes(cls, kv_transfer_config: Any) -> bool:
+        return True
 
     @property
     def requires_kv_delivery(self) -> bool:

@@ -5,7 +5,7 @@ from itertools import groupby
 from typing import Any
 
 from vllm.distributed.kv_events import MEDIUM_CPU, BlockRemoved, BlockStored
-from vllm.v1.core.kv_cache_utils import generate_block_hash_extra_keys, maybe_convert_block_hash, to_event_extra_keys
+from vllm.v1.core import kv_cache_utils as hashing
 
 from kvkeep.core.keys import Key, Keys
 from kvkeep.core.layout import Layout
@@ -17,10 +17,12 @@ from kvkeep.store.tickets import Save
 class Publisher:
     """Turns the RAM tier's changes into events, under vLLM's own block hashes, as those of its GPU cache are."""
 
-    def __init__(self, manager: Manager, layout: Layout, hash_tokens: int) -> None:
+    def __init__(self, manager: Manager, layout: Layout, numbers: Sequence[int], pool: Any) -> None:
+        """`numbers` are vLLM's for the layout's groups, and `pool` is its pool of blocks."""
         self._ram_events = manager.watch_ram()
         self._layout = layout
-        self._hash_tokens = hash_tokens
+        self._numbers = numbers
+        self._hash_tokens, self._lookahead = pool.hash_block_size, pool.num_hash_lookahead_tokens
         self._expected: dict[Save, tuple[Any, dict[tuple[int, Key], int]]] = {}
         self._hashes: list[dict[Key, Any]] = [{} for _ in layout.groups]
         """By group. The garbage collector skips a dictionary of bytes and numbers."""
@@ -42,7 +44,9 @@ class Publisher:
                 self._events += self._stored(group, keys)
             else:
                 hashes = [self._hashes[group].pop(key) for key in keys]
-                self._events.append(BlockRemoved(block_hashes=hashes, medium=MEDIUM_CPU, group_idx=group))
+                self._events.append(
+                    BlockRemoved(block_hashes=hashes, medium=MEDIUM_CPU, group_idx=self._numbers[group])
+                )
         self._ram_events.clear()
         self._expected = {save: source for save, source in self._expected.items() if not save.visible}
 
@@ -58,12 +62,13 @@ class Publisher:
         size, lora = self._layout.groups[group].page_tokens, request.lora_request
 
         def hash_of(page: int) -> Any:
-            return maybe_convert_block_hash(request.block_hashes[(page + 1) * size // self._hash_tokens - 1])
+            return hashing.maybe_convert_block_hash(request.block_hashes[(page + 1) * size // self._hash_tokens - 1])
 
         self._hashes[group].update((key, hash_of(pages[group, key])) for key in keys)
         for _, members in groupby(enumerate(pages[group, key] for key in keys), lambda pair: pair[1] - pair[0]):
             run = [page for _, page in members]
-            extras = [generate_block_hash_extra_keys(request, page * size, (page + 1) * size, 0)[0] for page in run]
+            extras = [self._extra_keys(request, page * size, (page + 1) * size) for page in run]
+            ends = [(page + 1) * size for page in run if self._lookahead]
             yield BlockStored(
                 block_hashes=[hash_of(page) for page in run],
                 parent_block_hash=hash_of(run[0] - 1) if run[0] else None,
@@ -72,6 +77,12 @@ class Publisher:
                 lora_id=lora and lora.adapter_id,
                 lora_name=lora and lora.name,
                 medium=MEDIUM_CPU,
-                extra_keys=to_event_extra_keys(extras),
-                group_idx=group,
+                extra_keys=hashing.to_event_extra_keys(extras),
+                group_idx=self._numbers[group],
+                lookahead_token_ids=[list(request.all_token_ids[end : end + self._lookahead]) for end in ends] or None,
             )
+
+    def _extra_keys(self, request: Any, start: int, end: int) -> Any:
+        if self._lookahead:
+            return hashing.generate_lookahead_block_hash_extra_keys(request, start, end, end + self._lookahead, 0)[0]
+        return hashing.generate_block_hash_extra_keys(request, start, end, 0)[0]

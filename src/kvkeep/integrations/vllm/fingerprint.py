@@ -17,7 +17,7 @@ from vllm.model_executor.model_loader import _LOAD_FORMAT_TO_MODEL_LOADER
 
 from kvkeep.core.keys import digest
 from kvkeep.core.spelling import spell
-from kvkeep.integrations.vllm import files, versions
+from kvkeep.integrations.vllm import files, pages, support, versions
 from kvkeep.store.metadata import Metadata
 
 log = logging.getLogger("kvkeep")
@@ -148,18 +148,13 @@ def setup_digest(config: Any, groups: Sequence[Any], kv_caches: dict[str, Any], 
         "lora": [getattr(config.lora_config, name, None) for name in ("target_modules", "enable_tower_connector_lora")],
         "parallel": [parallel.tensor_parallel_size, parallel.pipeline_parallel_size],
         "groups": [
-            [(name, spec, _backend(layers.get(name)), *_geometry(kv_caches[name])) for name, spec in group]
+            [(name, spec, _backend(layers.get(name)), *pages.geometry(kv_caches[name])) for name, spec in group]
             for group in groups
         ],
     }
-    return digest(spell(facts, _IDLE_SETTINGS))
+    return digest(spell(facts | support.further_facts(config, groups), _IDLE_SETTINGS))
 
 
 def _backend(layer: Any) -> str:
     backend = layer.get_attn_backend() if layer is not None else None
     return f"{getattr(backend, '__module__', '')}.{getattr(backend, '__qualname__', '')}"
-
-
-def _geometry(tensor: Any) -> tuple[object, ...]:
-    """A block's dtype, shape and order of strides. The strides themselves may grow with the number of blocks."""
-    return tensor.dtype, tensor.shape[1:], sorted(range(1, tensor.ndim), key=tensor.stride)

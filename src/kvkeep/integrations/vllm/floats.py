@@ -11,6 +11,7 @@ import torch
 from vllm.platforms import current_platform
 
 from kvkeep.core.layout import Group
+from kvkeep.integrations.vllm import pages
 from kvkeep.store.transfer.finite import FORMATS, Floats
 
 _FP8 = ("fp8", "fp8_e4m3", "fp8_e5m2")
@@ -18,9 +19,7 @@ _FP8 = ("fp8", "fp8_e4m3", "fp8_e5m2")
 
 def floats_of(config: Any, group: Group, layers: Sequence[tuple[Any, Any]]) -> list[Floats]:
     """`layers` has the spec of each of a group's layers, and its tensor or tuple of tensors."""
-    segments = [
-        (spec, part) for spec, cache in layers for part in (cache if isinstance(cache, tuple | list) else [cache])
-    ]
+    segments = [(spec, tensor) for spec, cache in layers for tensor in pages.tensors_of(cache)]
     found, before = [], 0
     for (spec, tensor), size in zip(segments, group.segments, strict=False):
         for start, stop, dtype, allows_infinity in _parts(config, spec, tensor.dtype, size):

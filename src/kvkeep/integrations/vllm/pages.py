@@ -14,7 +14,7 @@ from kvkeep.errors import UnsupportedError
 
 def make_device(groups: Sequence[Group], caches: Sequence[Sequence[Any]], blocks: int, copier: str) -> Device:
     """`groups` gives retention and block size. The layers' tensors decide the segments, by their real strides."""
-    pages = {index: [_by_block(tensor, blocks) for tensor in _tensors(layers)] for index, layers in enumerate(caches)}
+    pages = {index: [_by_block(tensor, blocks) for tensor in tensors_of(layers)] for index, layers in enumerate(caches)}
     for layers in pages.values():
         if not layers:  # A pipeline stage can have no layer of a group. It keeps a byte, so that all ranks agree.
             layers.append(torch.zeros(blocks, 1, dtype=torch.uint8, device="cpu"))
@@ -29,15 +29,15 @@ def geometry(cache: Any) -> list[object]:
     """A layer's dtype, block shape and order of strides, for each tensor. The strides may grow with the cache."""
     return [
         fact
-        for tensor in _tensors(cache)
+        for tensor in tensors_of(cache)
         for fact in (tensor.dtype, tensor.shape[1:], sorted(range(1, tensor.ndim), key=tensor.stride))
     ]
 
 
-def _tensors(cache: Any) -> list[torch.Tensor]:
+def tensors_of(cache: Any) -> list[torch.Tensor]:
     """A platform may register a tuple of tensors for a layer, such as its keys and its values. Some may be unused."""
     if isinstance(cache, list | tuple):
-        return [tensor for part in cache if part is not None for tensor in _tensors(part)]
+        return [tensor for part in cache if part is not None for tensor in tensors_of(part)]
     if not isinstance(cache, torch.Tensor):
         raise UnsupportedError(f"kvkeep needs a layer's cache as torch tensors, not as {type(cache).__name__}")
     return [cache] if cache.numel() else []

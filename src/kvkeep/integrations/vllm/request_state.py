@@ -10,6 +10,7 @@ from kvkeep.core.hints import Hints, read_hints
 from kvkeep.core.keys import Keys
 from kvkeep.core.layout import Layout
 from kvkeep.errors import SettingsError
+from kvkeep.integrations.vllm.lookahead import extend_keys
 from kvkeep.integrations.vllm.messages import AdapterUse
 from kvkeep.store.tickets import Load, Lookup
 
@@ -24,6 +25,8 @@ class RequestState:
     """One of vLLM's requests, with its keys and the progress of its lookup, load and saves."""
 
     request: Any
+    lookahead: int = 0
+    """A drafter's KV for a token depends on this many tokens after it."""
     adapter: Future[bytes | None] | None = None
     asked_at: float | None = None
     """When vLLM first asked about it, since it was last admitted."""
@@ -65,6 +68,11 @@ class RequestState:
         return self.load is not None and not self.load.complete
 
     @property
+    def keyed(self) -> int:
+        """The length up to which all that decides its KV is known."""
+        return int(max(min(self.request.num_tokens - self.lookahead, self.limit), 0))
+
+    @property
     def may_save(self) -> bool:
         request = self.request
         is_proved = not self.unproved or request.num_computed_tokens - request.num_in_flight_tokens > self.unproved
@@ -80,7 +88,7 @@ class RequestState:
 
     def keys_to(self, length: int) -> Keys:
         assert self.keys is not None
-        self.keys.extend(self.request.all_token_ids[len(self.keys) : length])
+        extend_keys(self.keys, self.request.all_token_ids, self.media, length, self.lookahead)
         return self.keys
 
     def adapter_use(self) -> AdapterUse | None:
@@ -107,8 +115,8 @@ def _hints(request: Any) -> Hints:
         return Hints(save=False)
 
 
-def start_request(request: Any, media_has_digests: bool) -> RequestState:
-    state = RequestState(request)
+def start_request(request: Any, media_has_digests: bool, lookahead: int) -> RequestState:
+    state = RequestState(request, lookahead)
     if request.prompt_embeds is not None or request.resumable:  # Its token ids do not, or will not, decide its KV.
         state.limit = 0
     for feature in request.mm_features:
@@ -117,5 +125,5 @@ def start_request(request: Any, media_has_digests: bool) -> RequestState:
             state.media.get(place.offset, b"") + repr((feature.identifier, place.length)).encode()
         )
         if not media_has_digests:
-            state.limit = min(state.limit, place.offset)
+            state.limit = min(state.limit, max(place.offset - lookahead, 0))
     return state

@@ -13,6 +13,7 @@ from kvkeep.core.placement import Span
 from kvkeep.core.retention import State
 from kvkeep.integrations.vllm import blocks
 from kvkeep.integrations.vllm.events import Publisher
+from kvkeep.integrations.vllm.groups import Groups
 from kvkeep.integrations.vllm.messages import Orders
 from kvkeep.integrations.vllm.metrics import Meter
 from kvkeep.integrations.vllm.request_state import RequestState
@@ -36,10 +37,17 @@ class Saver:
     """Plans the saves of each step."""
 
     def __init__(
-        self, config: Any, layout: Layout, chunk_tokens: int, kv_cache: Any, manager: Manager, meter: Meter
+        self,
+        config: Any,
+        groups: Groups,
+        layout: Layout,
+        chunk_tokens: int,
+        kv_cache: Any,
+        manager: Manager,
+        meter: Meter,
     ) -> None:
         self._layout, self._chunk_tokens, self._kv_cache = layout, chunk_tokens, kv_cache
-        self._manager, self._meter = manager, meter
+        self._groups, self._manager, self._meter = groups, manager, meter
         self.leases = blocks.BlockLeases(kv_cache.block_pool)
         has_states = any(isinstance(group.retention, State) for group in layout.groups)
         self._saves_running_states = has_states and config.speculative_config is None
@@ -50,7 +58,7 @@ class Saver:
         events = config.kv_events_config
         self.publisher = None
         if events is not None and events.enable_kv_cache_events:
-            self.publisher = Publisher(manager, layout, kv_cache.block_pool.hash_block_size)
+            self.publisher = Publisher(manager, layout, groups.numbers, kv_cache.block_pool)
 
     @property
     def frees_blocks_soon(self) -> bool:
@@ -77,7 +85,7 @@ class Saver:
         if request.num_nans_in_logits:
             state.is_corrupted = True
         end = request.num_computed_tokens + scheduled
-        known = min(end, request.num_tokens, state.limit)
+        known = min(end, state.keyed)
         length = known - known % step
         if (length <= state.saved and not states) or not state.may_save:
             return
@@ -86,15 +94,16 @@ class Saver:
                 self._manager.drop_save(state.keys_to(length))
             state.is_behind = True
             return
-        tables = self._kv_cache.get_blocks(request.request_id).blocks
+        tables = self._groups.kept(self._kv_cache.get_blocks(request.request_id).blocks)
         spans = blocks.spans_to_save(self._layout, self._chunk_tokens, tables, state.saved, length)
+        states = self._groups.renumber(states)
         # vLLM offers a reply's states only if it retains them. A one-token step leaves one at each boundary anyway;
         # with async scheduling, the token before the boundary is known one step later.
         if self._saves_running_states and scheduled == 1 and end - 1 <= length > state.saved:
             states = [*{*states, *blocks.running_states(self._layout, tables, length)}]
         for group, number, tokens in states:
             page, rest = divmod(tokens, self._layout.groups[group].page_tokens)
-            if not rest and tokens <= min(request.num_tokens, state.limit):
+            if not rest and tokens <= state.keyed:
                 spans.append(Span(group, page - 1, (number,)))
                 if state.states is not None and tokens <= request.num_prompt_tokens:
                     state.states.add(tokens)

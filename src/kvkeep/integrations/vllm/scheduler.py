@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 from vllm.v1.request import RequestStatus
 
-from kvkeep.core.layout import Group, Layout
 from kvkeep.core.retention import State
 from kvkeep.host.sizes import format_size
-from kvkeep.integrations.vllm import blocks, support, versions
+from kvkeep.integrations.vllm import blocks, versions
 from kvkeep.integrations.vllm.adapters import AdapterHasher
 from kvkeep.integrations.vllm.admission import Admission
 from kvkeep.integrations.vllm.config import own_role
+from kvkeep.integrations.vllm.groups import Groups
 from kvkeep.integrations.vllm.handoff import Handoff
 from kvkeep.integrations.vllm.messages import Handshake, Orders
 from kvkeep.integrations.vllm.metrics import Meter
@@ -56,12 +56,9 @@ class SchedulerSide:
         shakes = [ranks[rank] for rank in sorted(ranks)]
         # Pipeline stages differ. Every rank lays its RAM out for the largest page, so that offsets agree.
         sizes = map(max, zip(*(shake.page_bytes for shake in shakes), strict=True))
-        self._layout = Layout(
-            tuple(
-                Group(support.retention(group), group.kv_cache_spec.block_size, (size,))
-                for group, size in zip(cache_config.kv_cache_groups, sizes, strict=True)
-            )
-        )
+        self._groups = Groups(cache_config)
+        self._groups.check_managers(kv_cache)
+        self._layout = self._groups.layout(sizes)
         chunk_tokens = self._layout.chunk_tokens(settings.chunk_tokens)
         ram = min(shake.ram for shake in shakes) // local_replicas(config.parallel_config)
         log.info("Each rank keeps up to %s in RAM, in chunks of %d tokens.", format_size(ram), chunk_tokens)
@@ -75,7 +72,7 @@ class SchedulerSide:
         self._label = str(config.model_config.model)
         self._timeout = settings.timeout
         self._kv_cache = kv_cache
-        self._admission = Admission(config, self._layout, kv_cache.block_pool.num_gpu_blocks)
+        self._admission = Admission(config, self._groups, kv_cache)
         self._hasher = AdapterHasher() if config.lora_config is not None else None
         media = config.model_config.multimodal_config
         # With both of its caches off, vLLM numbers media instead of hashing them.
@@ -88,10 +85,12 @@ class SchedulerSide:
         self._may_idle = config.parallel_config.data_parallel_size == 1
         self._steps_in_flight = config.max_concurrent_batches
         self._unproved_steps = 0
+        self._admitted: list[RequestState] = []
+        """The requests that have begun in this step."""
         self._requests: dict[str, RequestState] = {}
         self._orders = Orders()
         self.meter = Meter(self._manager)
-        self.saver = Saver(config, self._layout, chunk_tokens, kv_cache, self._manager, self.meter)
+        self.saver = Saver(config, self._groups, self._layout, chunk_tokens, kv_cache, self._manager, self.meter)
 
     def match(self, request: Any, held: int) -> int | None:
         """The tokens that can be loaded beyond `held`, or None while that is not known. It leases nothing."""
@@ -122,10 +121,11 @@ class SchedulerSide:
             state.states = {state.held + external, *(state.states or ())}
         if not request.num_computed_tokens:
             state.saved = state.ram_hit = state.unproved = 0
+            self._admitted.append(state)
             has_partial_hits = self._kv_cache.block_pool.hash_block_size < self._layout.hit_tokens
             state.has_stale_blocks = self.namespace.has_stale_blocks and (state.held > 0 or has_partial_hits)
         if external:
-            spans = blocks.spans_to_load(self._layout, tables, state.held, state.held + external)
+            spans = blocks.spans_to_load(self._layout, self._groups.kept(tables), state.held, state.held + external)
             # vLLM itself keeps the blocks until every rank has reported the load, also after an abort.
             state.load, job = self._manager.load(state.keys, spans, self._timeout / 2, external)
             self.meter.watch(state.load)
@@ -147,6 +147,7 @@ class SchedulerSide:
             self.namespace.confirm()
         if output.has_sync_kv_loads or self._unproved_steps:
             self._await_sibling(output)
+        self._admitted.clear()
         offers = output.kv_connector_block_state.boundary_state_offloads
         for name in {**output.num_scheduled_tokens, **offers} if offers else output.num_scheduled_tokens:
             state = self._requests.get(name)
@@ -240,17 +241,16 @@ class SchedulerSide:
     def _await_sibling(self, output: Any) -> None:
         """A sibling's synchronous load fails only in its step's output, and other requests may share its blocks."""
         self._unproved_steps = (self._steps_in_flight if output.has_sync_kv_loads else self._unproved_steps) - 1
-        new = [data.req_id for data in output.scheduled_new_reqs]
-        for name in (*new, *output.scheduled_cached_reqs.resumed_req_ids):
-            if (state := self._requests.get(name)) is not None:
-                state.unproved = state.request.num_computed_tokens
+        for state in self._admitted:
+            state.unproved = state.request.num_computed_tokens
 
     def _awaits_a_producer(self) -> bool:
         now = time.monotonic()
         return any(now < state.again_at for state in self._requests.values())
 
     def _add_request(self, request: Any) -> RequestState:
-        state = self._requests[request.request_id] = start_request(request, self._media_has_digests)
+        lookahead = self._kv_cache.block_pool.num_hash_lookahead_tokens
+        state = self._requests[request.request_id] = start_request(request, self._media_has_digests, lookahead)
         if request.lora_request is not None:
             if self._hasher is None:
                 state.limit = 0

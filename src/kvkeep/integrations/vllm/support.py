@@ -6,7 +6,7 @@ from typing import Any
 from vllm.platforms import current_platform
 
 from kvkeep.errors import UnsupportedError
-from kvkeep.integrations.vllm import contract, kinds, versions
+from kvkeep.integrations.vllm import contract, versions
 
 
 def check_config(config: Any) -> None:
@@ -36,11 +36,3 @@ def further_facts(config: Any, groups: Sequence[Sequence[tuple[str, Any]]]) -> d
         for draft in versions.draft_models(config):
             facts["draft"] = [config.speculative_config.method, draft.hf_config.to_dict(), draft.quantization]
     return facts
-
-
-def layer_specs(group: Any) -> list[Any]:
-    return list(versions.layer_specs(group).values())
-
-
-def retention(group: Any) -> Any:
-    return kinds.retention(group)

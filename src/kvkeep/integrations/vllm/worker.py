@@ -12,13 +12,13 @@ from typing import Any
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
 
 from kvkeep.core.keys import digest
-from kvkeep.core.layout import Group
 from kvkeep.devices.base import Device, Fence
 from kvkeep.devices.torch import TorchDevice
-from kvkeep.integrations.vllm import callers, pages, support
+from kvkeep.integrations.vllm import callers, pages
 from kvkeep.integrations.vllm.adapters import LoadedAdapters
 from kvkeep.integrations.vllm.fingerprint import setup_digest, weights_digest
 from kvkeep.integrations.vllm.floats import floats_of
+from kvkeep.integrations.vllm.groups import Groups
 from kvkeep.integrations.vllm.messages import Handshake, Orders, Results
 from kvkeep.integrations.vllm.replicas import local_replicas
 from kvkeep.settings import Settings
@@ -40,10 +40,8 @@ class WorkerSide:
         self._config = config
         self._copier = settings.copier
         self._blocks = cache_config.num_blocks
-        groups = cache_config.kv_cache_groups
-        self._groups = [Group(support.retention(group), group.kv_cache_spec.block_size, (1,)) for group in groups]
-        # vLLM later adds layers that only share another's blocks, so the names are copied now.
-        self._layers = [list(zip(group.layer_names, support.layer_specs(group), strict=False)) for group in groups]
+        groups = Groups(cache_config)
+        self._groups, self._layers = groups.unsized, groups.layers
 
         parallel = config.parallel_config
         self._ram = settings.host_ram() // parallel.local_world_size
@@ -54,7 +52,7 @@ class WorkerSide:
             settings,
             ram=self._ram,
             report=self._results.put,
-            shards=dict.fromkeys(range(len(groups)), f"stage {stage} shard {shard}"),
+            shards=dict.fromkeys(range(len(self._groups)), f"stage {stage} shard {shard}"),
             replica=Replica(replica, cache_config.kv_tp_replicas),
         )
         self._weights: Future[bytes | None] = Future()
