@@ -111,8 +111,8 @@ class Saver:
         is_replying = request.num_computed_tokens >= request.num_prompt_tokens
         state.owes_prefix = state.saved > 0 and (is_replying or state.saved == state.ram_hit)
         state.saved, state.is_behind = max(length, state.saved), False
+        keys = state.keys_to(min(request.num_tokens, state.limit))
         if spans:
-            keys = state.keys_to(min(request.num_tokens, state.limit))
             save = self._offer(orders, state, keys, spans, prefix=not state.owes_prefix)
             if self.publisher is not None:
                 self.publisher.expect(save, request, keys, spans)
