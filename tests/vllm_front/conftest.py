@@ -1,10 +1,10 @@
-"""These tests run in `.venv-vllm`, which `make test` builds."""
+"""These tests run in `.venv-vllm` and the environments of later versions, which `make test` builds."""
 
 import logging
 
 import pytest
 
-from tests.vllm_front.environment import ENGINE
+from tests.vllm_front.environment import NEEDS_TRITON
 
 
 @pytest.fixture(scope="session")
@@ -16,10 +16,9 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def config(model):
-    from vllm import EngineArgs
+    from tests.vllm_front.engines import configure
 
-    options = {"max_model_len": 1024, "block_size": 16, "max_num_batched_tokens": 128, "max_num_seqs": 16}
-    return EngineArgs(model, skip_tokenizer_init=True, **options, **ENGINE).create_engine_config()
+    return configure(model)
 
 
 @pytest.fixture
@@ -29,3 +28,9 @@ def log(caplog):
     logging.getLogger("kvkeep").addHandler(caplog.handler)
     yield caplog
     logging.getLogger("kvkeep").removeHandler(caplog.handler)
+
+
+def pytest_collection_modifyitems(config, items):
+    left_out = [item for item in items if item.get_closest_marker("v2_engine") and not NEEDS_TRITON]
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = [item for item in items if item not in left_out]

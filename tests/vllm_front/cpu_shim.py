@@ -1,14 +1,16 @@
 """Run the official vLLM wheel on a CPU, by supplying the CPU kernels that it lacks in plain torch.
 
 Use it with `worker_cls="tests.vllm_front.cpu_shim.ShimWorker"` and the variables in `environment.py`. No file of
-vLLM is edited. It covers greedy decoding with full and sliding attention, MLA and Mamba-2, without softcap, ALiBi or
-attention sinks.
+vLLM is edited. It covers greedy and random sampling with full, sliding and chunked attention, MLA and Mamba-2, without
+softcap, ALiBi or attention sinks. The Triton kernels of the V2 runner are vLLM's own, in the interpreter.
 """
 
 from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
+
+from tests.vllm_front.environment import NEEDS_TRITON
 
 
 def slot_mapping(query_starts, positions, table, out, block_size):
@@ -26,11 +28,9 @@ def write_kv(key, value, key_cache, value_cache, slots, *_):
     value_cache[blocks, :, offsets] = value[real]
 
 
-def attention(
-    query, key_cache, value_cache, output, query_start_loc, seq_lens, scale, sliding_window, block_table, **rest
-):
-    assert rest["causal"]
-    assert (rest["alibi_slopes"], rest["softcap"] or None, rest["s_aux"]) == (None, None, None)
+def attention(query, key_cache, value_cache, output, query_start_loc, seq_lens, scale, causal, alibi, *rest):
+    sliding_window, block_table, softcap, _, sinks, *_ = rest
+    assert (causal, alibi, softcap or None, sinks) == (True, None, None, None)
     block_size, starts = key_cache.shape[2], query_start_loc.tolist()
     for row, length in enumerate(seq_lens.tolist()):
         start, stop = starts[row], starts[row + 1]
@@ -108,6 +108,13 @@ def ssm_update(states, x, dt, A, B, C, D, z, dt_bias, softplus, rows, new_rows, 
     out[:] = _ssm_output(y, x, D, z)
 
 
+def sample(logits, seeds):
+    """Each row's token, with noise that depends on its seed alone."""
+    generators = [torch.Generator().manual_seed(seed) for seed in seeds.tolist()]
+    noise = torch.stack([torch.empty(logits.shape[1]).exponential_(generator=each) for each in generators])
+    return (logits - noise.log()).argmax(-1)
+
+
 def unused(*_):
     raise NotImplementedError
 
@@ -117,6 +124,8 @@ KERNELS = {
     "compute_slot_mapping_kernel_impl": slot_mapping,
     "get_scheduler_metadata": lambda *_: None,
     "cpu_attn_reshape_and_cache": write_kv,
+    "cpu_attention_with_kv_cache": attention,
+    "fused_gumbel_argmax": sample,
     "greedy_argmax": lambda logits: logits.argmax(-1).view(-1),
     "mla_decode_kvcache": mla_decode,
     "causal_conv1d_update_cpu_vec": conv_update,
@@ -127,17 +136,24 @@ for name, kernel in KERNELS.items():
     setattr(torch.ops._C, name, kernel)
 
 # vLLM looks for the kernels as it is imported.
-from vllm import _custom_ops  # noqa: E402
 from vllm.distributed import get_pp_group  # noqa: E402
 from vllm.model_executor.layers.mamba import mamba_mixer2  # noqa: E402
 from vllm.model_executor.layers.mamba.ops import ssd_combined  # noqa: E402
 from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbedding  # noqa: E402
 from vllm.v1.worker.cpu_worker import CPUWorker  # noqa: E402
 
-_custom_ops.cpu_attention_with_kv_cache = attention
 RotaryEmbedding.forward_cpu = RotaryEmbedding.forward_native
 ssd_combined._mamba_chunk_scan_combined_fwd = ssm_scan
 mamba_mixer2.store_prefill_checkpoint = store_checkpoint
+
+if NEEDS_TRITON:  # The interpreter spreads the result of comparing two scalars as integers, and then refuses that mask.
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    def splat(builder, kind, scalar, original=InterpreterBuilder.create_splat):
+        spread = original(builder, kind, scalar)
+        return TensorHandle(spread.data.astype(bool), kind.scalar) if kind.scalar.is_bool() else spread
+
+    InterpreterBuilder.create_splat = splat
 
 
 class ShimWorker(CPUWorker):
@@ -149,7 +165,7 @@ class ShimWorker(CPUWorker):
         """A later pipeline stage gets its input buffers in the profiling run, which an eager CPU engine skips."""
         super().load_model(**options)
         runner = self.model_runner
-        if not get_pp_group().is_first_rank:
+        if not get_pp_group().is_first_rank and not NEEDS_TRITON:
             runner.intermediate_tensors = runner.model.make_empty_intermediate_tensors(
                 runner.max_num_tokens, runner.dtype, runner.device
             )

@@ -7,9 +7,10 @@ from typing import NamedTuple
 from unittest import mock
 
 import numpy as np
-from vllm import LLM, SamplingParams
+from vllm import LLM, EngineArgs, SamplingParams
 from vllm.config import KVTransferConfig
 from vllm.distributed import cleanup_dist_env_and_memory
+from vllm.platforms.cpu import CpuPlatform
 
 from kvkeep.integrations.vllm.config import transfer_config
 from tests.support.faults import freeze_heap
@@ -29,6 +30,13 @@ MODELS = {
         "qk_rope_head_dim": 64,
         "qk_nope_head_dim": 32,
         "v_head_dim": 32,
+    },
+    "llama4_text": {
+        **_WIDE,
+        "attention_chunk_size": 96,
+        "floor_scale": 64,
+        "intermediate_size_mlp": 48,
+        "interleave_moe_layer_step": 8,  # So it has no experts.
     },
     "falcon_h1": {**_WIDE, "mamba_n_groups": 2},
 }
@@ -62,12 +70,26 @@ def _shortcuts():
         yield
 
 
+def _keep_async_scheduling(config, update=CpuPlatform.check_and_update_config):
+    """vLLM switches it off on a CPU, where it gains nothing."""
+    update(config)
+    config.scheduler_config.async_scheduling = True
+
+
+def configure(model, **options):
+    """A configuration for the rig."""
+    sizes = {"max_model_len": 1024, "block_size": 16, "max_num_batched_tokens": 128, "max_num_seqs": 16}
+    with _shortcuts():
+        return EngineArgs(model, skip_tokenizer_init=True, **sizes, **ENGINE, **options).create_engine_config()
+
+
 @contextlib.contextmanager
 def engine(model, settings=None, **options):
     """With `settings` it has the connector."""
     transfer = None if settings is None else KVTransferConfig(**transfer_config(timeout=30, **settings))
     defaults = {"max_model_len": 1024, "kv_cache_memory_bytes": 64 << 20, "block_size": 32, "skip_tokenizer_init": True}
-    with _shortcuts():
+    update = _keep_async_scheduling if options.get("async_scheduling") else CpuPlatform.check_and_update_config
+    with _shortcuts(), mock.patch.object(CpuPlatform, "check_and_update_config", staticmethod(update)):
         llm = LLM(model, kv_transfer_config=transfer, **{**ENGINE, **defaults, **options})
     try:
         yield llm
@@ -84,8 +106,12 @@ def ask(llm, tokens, new=4, salt=None, **options):
     sampling = SamplingParams(max_tokens=new, temperature=0, logprobs=0, ignore_eos=True, detokenize=False)
     request = {"prompt_token_ids": tokens, **({"cache_salt": salt} if salt else {})}
     (reply,) = llm.generate(request, sampling, use_tqdm=False, **options)[0].outputs
+    return answer_of(reply, llm.collective_rpc("computed_tokens")[0] - before - new + 1)
+
+
+def answer_of(reply, prefilled):
     logprobs = [step[token].logprob for token, step in zip(reply.token_ids, reply.logprobs, strict=True)]
-    return Answer(list(reply.token_ids), logprobs, llm.collective_rpc("computed_tokens")[0] - before - new + 1)
+    return Answer(list(reply.token_ids), logprobs, prefilled)
 
 
 def assert_as_cold(answer, cold):

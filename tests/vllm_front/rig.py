@@ -20,27 +20,28 @@ from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.forward_context import set_forward_context
 from vllm.utils.hashing import sha256
-from vllm.v1 import kv_cache_interface as specs
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
-from vllm.v1.core.single_type_kv_cache_manager import register_all_kvcache_specs
-from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
+from vllm.v1.outputs import DraftTokenIds
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
-from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector
-from vllm.v1.worker.kv_connector_model_runner_mixin import KVConnectorModelRunnerMixin as V1Runner
 
 from kvkeep.devices.simulated import SimulatedDevice
 from kvkeep.integrations.vllm import pages
 from kvkeep.integrations.vllm.config import transfer_config
+from tests.vllm_front import dialect
+from tests.vllm_front.dialect import V1Runner
 
-BLOCK, WINDOW = 16, 40
-_ATTENTION = {"block_size": BLOCK, "num_kv_heads": 1, "head_size": 1, "dtype": torch.float32}
-FULL = specs.FullAttentionSpec(**_ATTENTION)
-SLIDING = specs.SlidingWindowSpec(**_ATTENTION, sliding_window=WINDOW)
-MAMBA = specs.MambaSpec(block_size=BLOCK, shapes=((2 * BLOCK,),), dtypes=(torch.float32,), mamba_cache_mode="align")
+BLOCK, WINDOW, PART = 16, 40, 48
+ATTENTION = {"block_size": BLOCK, "num_kv_heads": 1, "head_size": 1, "dtype": torch.float32}
+STATE = {"block_size": BLOCK, "shapes": ((2 * BLOCK,),), "dtypes": (torch.float32,)}
+FULL = dialect.layer("FullAttention", **ATTENTION)
+SLIDING = dialect.layer("SlidingWindow", params={"sliding_window": WINDOW}, **ATTENTION)
+LOCAL = dialect.layer("ChunkedLocalAttention", params={"attention_chunk_size": PART}, **ATTENTION)
+MAMBA = dialect.mamba(**STATE)
 GROUPS = {"full": [FULL], "sliding": [FULL, SLIDING], "mamba": [FULL, MAMBA]}
+RUNNERS = ["v1", "v2", "async"] if V1Runner else ["v2", "async"]
 
 
 def chain(tokens, seed):
@@ -53,6 +54,7 @@ def chain(tokens, seed):
 class Rig:
     """`runner` is "v1", "v2" or "async", which is V2 with the next step scheduled before this one's output is in.
 
+    Where vLLM has no V1 runner, "v1" is V2.
     With `tensors`, the connector copies torch tensors as it would in an engine, and the model runs at once.
     """
 
@@ -79,12 +81,11 @@ class Rig:
         config.instance_id = str(time.time_ns())
         config.scheduler_config.async_scheduling = runner == "async"
         config.cache_config.num_gpu_blocks = blocks
-        config.cache_config.mamba_cache_mode = "align" if MAMBA in self.specs else "none"
+        dialect.prepare(config, has_mamba=MAMBA in self.specs)
         config.parallel_config.tensor_parallel_size, config.parallel_config.pipeline_parallel_size = tp, pp
         config.parallel_config.world_size = tp * pp
         if change is not None:
             change(config)
-        register_all_kvcache_specs(config)
         init_none_hash(sha256)
 
         self.workers, self.devices, self.hooks, self.layers = [], [], [], []
@@ -97,9 +98,7 @@ class Rig:
         try:
             for rank in range(tp * pp):
                 self._start_worker(rank, stage=rank // tp, blocks=blocks)
-            self.scheduler = (AsyncScheduler if runner == "async" else Scheduler)(
-                config, self._cache_config(blocks, 0), StructuredOutputManager(config), BLOCK, BLOCK, log_stats=True
-            )
+            self.scheduler = self._start_scheduler(self._cache_config(blocks, 0), BLOCK, BLOCK)
             shakes = {divmod(rank, tp): worker.get_handshake_metadata() for rank, worker in enumerate(self.workers)}
             self.scheduler.connector.set_xfer_handshake_metadata_pp_aware(shakes)
         except BaseException:
@@ -114,9 +113,8 @@ class Rig:
         sampling = SamplingParams(
             max_tokens=new, ignore_eos=True, prompt_logprobs=prompt_logprobs, extra_args=extra_args
         )
-        request = Request(
-            name, list(tokens), sampling, None, block_hasher=get_request_block_hasher(BLOCK, sha256), **options
-        )
+        hasher = get_request_block_hasher(self.pool.hash_block_size, sha256, self.pool.num_hash_lookahead_tokens)
+        request = Request(name, list(tokens), sampling, None, block_hasher=hasher, **options)
         text = list(tokens)
         for _ in range(new + 8):
             text.append(hash(tuple(text[-3:])) % 200 + 3)
@@ -147,12 +145,7 @@ class Rig:
         sampled = [tokens for _, tokens in work]
         names = list(output.num_scheduled_tokens)
         by_rank = [
-            ModelRunnerOutput(
-                names,
-                {name: index for index, name in enumerate(names)},
-                sampled,
-                kv_connector_output=self._execute(rank, output, [forward for forward, _ in work]),
-            )
+            dialect.step_output(names, sampled, self._execute(rank, output, [forward for forward, _ in work]))
             for rank in range(len(self.workers))
         ]
         self._in_flight.append((output, self._aggregator.aggregate(by_rank)))
@@ -190,10 +183,14 @@ class Rig:
         """The second pipeline stage has twice the layers of the first group, and none of the others."""
         counts = [2, *[0] * (len(self.specs) - 1)] if stage else [1] * len(self.specs)
         groups = [
-            specs.KVCacheGroupSpec([f"{stage}.{group}.{layer}" for layer in range(count)], spec)
+            dialect.group([f"{stage}.{group}.{layer}" for layer in range(count)], spec)
             for group, (spec, count) in enumerate(zip(self.specs, counts, strict=True))
         ]
-        return specs.KVCacheConfig(blocks, [], groups, prefix_cache_retention_interval=0, kv_tp_replicas=self.replicas)
+        return dialect.cache_config(blocks, groups, prefix_cache_retention_interval=0, kv_tp_replicas=self.replicas)
+
+    def _start_scheduler(self, cache_config, *block_sizes):
+        kind, grammars = AsyncScheduler if self.runner == "async" else Scheduler, StructuredOutputManager(self.config)
+        return kind(self.config, cache_config, grammars, *block_sizes, **dialect.STATS)
 
     def _start_worker(self, rank, stage, blocks):
         config, cache_config = copy.copy(self.config), self._cache_config(blocks, stage)
@@ -213,8 +210,8 @@ class Rig:
                 device.launch = lambda work: work()
             return real if self._has_tensors else device
 
-        with mock.patch.object(pages, "make_device", simulate), _as_worker(worker):
-            self.hooks.append(ActiveKVConnector(config, caches))
+        with mock.patch.object(pages, "make_device", simulate), as_worker(worker):
+            self.hooks.append(dialect.hooks(config, cache_config, caches))
 
     def _execute(self, rank, output, forwards):
         device, drafts = self.devices[rank], self.config.speculative_config is not None
@@ -227,8 +224,8 @@ class Rig:
             for work in forwards:
                 device.launch(partial(work, rank))
 
-        with _as_worker(self.workers[rank]):
-            if self.runner == "v1":
+        with as_worker(self.workers[rank]):
+            if self.runner == "v1" and V1Runner:
                 self.workers[rank].handle_preemptions(output.kv_connector_metadata)
                 zero()
                 with (
@@ -242,8 +239,12 @@ class Rig:
                 return result
             zero()
             self.hooks[rank].pre_forward(output)
-            forward()
-            return self.hooks[rank].post_forward(output.finished_req_ids)
+            None if drafts else forward()
+            result = self.hooks[rank].post_forward(output.finished_req_ids, defer_finalize=drafts)
+            if drafts:
+                forward()
+                self.hooks[rank].finalize_step()
+            return result
 
     def _work(self, name, count, output):
         """A request's forward pass, to run later on each device, and the tokens that it samples."""
@@ -271,7 +272,8 @@ class Rig:
                 right = not start or (cache[table[(start - 1) // BLOCK]] == wanted[start - 1]).all()
                 cache[table[(len(wanted) - 1) // BLOCK]] = wanted[-1]
             else:
-                past = np.arange(max(start - WINDOW + 1, 0) if spec is SLIDING else 0, start)
+                first = max(start - WINDOW + 1, 0) if spec is SLIDING else start - start % PART if spec is LOCAL else 0
+                past = np.arange(first, start)
                 right = (cache[table[past // BLOCK], :, past % BLOCK] == wanted[past, None]).all()
                 new = np.arange(start, len(wanted))
                 cache[table[new // BLOCK], :, new % BLOCK] = wanted[new, None]
@@ -289,5 +291,5 @@ class Rig:
             self.scheduler.update_draft_token_ids(DraftTokenIds([request.request_id for request in running], drafts))
 
 
-def _as_worker(connector):
+def as_worker(connector):
     return mock.patch.object(kv_transfer_state, "_KV_CONNECTOR_AGENT", connector)

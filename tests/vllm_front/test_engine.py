@@ -6,10 +6,11 @@ import json
 import pytest
 import torch
 from safetensors.torch import save_file
+from vllm import SamplingParams
 from vllm.lora.request import LoRARequest
 
 from tests.support.faults import flip, records
-from tests.vllm_front.engines import MODELS, ask, assert_as_cold, engine, prompt, save_model
+from tests.vllm_front.engines import MODELS, answer_of, ask, assert_as_cold, engine, prompt, save_model
 
 pytestmark = pytest.mark.slow
 
@@ -78,6 +79,49 @@ def test_two_ranks_as_real_processes(family, parallel, shards, reference, disk):
         answer = ask(llm, turn)
     assert answer.prefilled == 17
     assert_as_cold(answer, second)
+
+
+@pytest.mark.v2_engine
+@pytest.mark.parametrize("family", ["gemma3_text", "falcon_h1"])
+def test_async_scheduling(family, reference, disk):
+    model, first, turn, second = reference(family)
+    with engine(model, {"disk": disk}, async_scheduling=True) as llm:
+        assert type(llm.llm_engine.engine_core.engine_core.scheduler).__name__ == "AsyncScheduler"
+        for tokens, new, cold, computed in (PROMPT, 60, first, 300), (turn, 4, second, 17):
+            answer = ask(llm, tokens, new)
+            assert answer.prefilled <= computed
+            assert_as_cold(answer, cold)
+            assert llm.reset_prefix_cache()
+
+
+def test_seeded_samples_are_as_cold_and_each_reply_is_kept_under_its_own_tokens(model, disk):
+    def sample(llm, seed):
+        options = {"temperature": 1.5, "top_p": 0.95, "top_k": 50, "logprobs": 0, "ignore_eos": True}
+        sampling = SamplingParams(n=3, seed=seed, max_tokens=22, detokenize=False, **options)
+        before = llm.collective_rpc("computed_tokens")[0]
+        replies = llm.generate({"prompt_token_ids": PROMPT}, sampling, use_tqdm=False)[0].outputs
+        prefilled = llm.collective_rpc("computed_tokens")[0] - before - 3 * 21
+        assert llm.reset_prefix_cache()
+        return [answer_of(reply, prefilled) for reply in replies]
+
+    with engine(model) as llm:
+        cold = sample(llm, 7)
+        turns = [PROMPT + reply.tokens + [5] for reply in cold]
+        cold_turns = [ask(llm, turn) for turn in turns]
+    assert len({tuple(reply.tokens) for reply in cold}) == 3
+
+    with engine(model, {"disk": disk}) as llm:
+        ask(llm, PROMPT)
+    with engine(model, {"disk": disk}) as llm:
+        for reply, expected in zip(sample(llm, 7), cold, strict=True):
+            assert reply.prefilled == 3 * 12
+            assert_as_cold(reply, expected)
+        for turn, expected in zip(turns, cold_turns, strict=True):
+            answer = ask(llm, turn)
+            assert answer.prefilled == 3
+            assert_as_cold(answer, expected)
+            assert llm.reset_prefix_cache()
+        assert sample(llm, 70)[0].tokens != cold[0].tokens
 
 
 def save_adapter(folder, seed):

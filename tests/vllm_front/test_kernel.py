@@ -2,7 +2,6 @@
 
 import sys
 import threading
-from pathlib import Path
 
 import pytest
 
@@ -11,6 +10,7 @@ from kvkeep.devices.simulated import SimulatedDevice
 from tests.support.faults import eventually, run_python, start_python
 from tests.support.kernel import MODES, interpret
 from tests.vllm_front.engines import prompt
+from tests.vllm_front.environment import TRITON
 from tests.vllm_front.rig import GROUPS, Rig
 
 MIB = 1 << 20
@@ -18,8 +18,8 @@ MIB = 1 << 20
 
 @pytest.fixture
 def _triton(monkeypatch):
-    """It lies apart, and vLLM has been imported without it."""
-    monkeypatch.syspath_prepend(Path(sys.prefix, "triton"))
+    """It lies apart, and vLLM 0.33 has been imported without it."""
+    monkeypatch.syspath_prepend(TRITON)
 
 
 @pytest.mark.usefixtures("_triton")
@@ -39,7 +39,8 @@ def test_what_one_path_saves_the_other_loads(config, monkeypatch, tmp_path, grou
             assert [bool(work[label]) for label in (mode, "to_host", "to_device")] == [copier == "kernel"] * 3
 
 
-def test_kernel_fails_at_the_start_where_it_cannot_run(config):
+def test_kernel_fails_at_the_start_where_it_cannot_run(config, monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     with pytest.raises(SettingsError, match="copier: the kernel cannot run on cpu"):
         Rig(config, copier="kernel")
 

@@ -1,6 +1,5 @@
 """What the namespace and the keys cover, and what is refused."""
 
-import dataclasses
 import shutil
 import threading
 from pathlib import Path
@@ -11,14 +10,14 @@ import torch
 from vllm.config import LoRAConfig
 from vllm.lora.request import LoRARequest
 from vllm.lora.worker_manager import WorkerLoRAManager
+from vllm.model_executor.layers.attention import PrefillPrefixLMAttention
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
-from vllm.v1 import kv_cache_interface as specs
 
 from kvkeep import SettingsError, UnsupportedError
 from kvkeep.integrations.vllm import files
 from tests.support.faults import flip
 from tests.vllm_front.engines import prompt
-from tests.vllm_front.rig import FULL, MAMBA, Rig
+from tests.vllm_front.rig import Rig
 
 A = prompt(100)
 
@@ -190,17 +189,17 @@ def test_stale_blocks_in_vllms_own_cache_are_not_saved_for_a_reloaded_adapter(lo
     assert adapter.ask() == 100
 
 
+def with_layer(kind):
+    return setting("compilation_config.static_forward_context", {"0.0.0": object.__new__(kind)})
+
+
 @pytest.mark.parametrize(
     ("options", "name"),
     [
         ({"change": setting("parallel_config.decode_context_parallel_size", 2)}, "decode_context_parallel_size"),
         ({"change": setting("parallel_config.prefill_context_parallel_size", 2)}, "prefill_context_parallel_size"),
-        ({"groups": [dataclasses.replace(FULL, non_causal=True)]}, "non_causal"),
-        ({"groups": [dataclasses.replace(MAMBA, mamba_cache_mode="none")]}, "mamba_cache_mode=none"),
-        (
-            {"groups": [specs.CrossAttentionSpec(block_size=16, num_kv_heads=1, head_size=1, dtype=torch.half)]},
-            "CrossAttentionSpec",
-        ),
+        ({"change": setting("scheduler_config.scheduler_cls", "vllm.PrefixLMScheduler")}, "PrefixLMScheduler"),
+        ({"change": with_layer(PrefillPrefixLMAttention)}, "PrefillPrefixLMAttention.*non_causal"),
     ],
 )
 def test_what_is_not_understood_is_refused_by_name_at_the_start(config, options, name):

@@ -10,9 +10,7 @@ from kvkeep import operations
 from kvkeep.devices.simulated import SimulatedFence
 from tests.support.faults import records
 from tests.vllm_front.engines import prompt
-from tests.vllm_front.rig import GROUPS, Rig
-
-RUNNERS = ["v1", "v2", "async"]
+from tests.vllm_front.rig import GROUPS, RUNNERS, Rig
 
 
 @pytest.mark.parametrize("runner", RUNNERS)
