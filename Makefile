@@ -3,6 +3,8 @@ BIN := .venv/bin
 READY := .venv/.ready
 VLLM := .venv-vllm/bin
 VLLM_READY := .venv-vllm/.ready
+VLLM_LATER := 0.34 0.35
+VLLM_NEWEST := 0.36
 RIVALS := .venv-rivals/bin
 RIVALS_READY := .venv-rivals/.ready
 GPU_PYTHON ?= .venv-gpu/bin/python
@@ -13,13 +15,20 @@ demo: $(READY)
 	$(BIN)/python examples/demo.py
 
 test:
-	$(MAKE) --jobs 2 --keep-going --output-sync --no-print-directory test-main test-vllm
+	$(MAKE) --jobs 2 --keep-going --output-sync --no-print-directory \
+		test-main test-vllm $(addprefix test-vllm-,$(VLLM_NEWEST) $(VLLM_LATER))
 
 test-main: lint servers
 	$(BIN)/pytest -n 2 --dist worksteal --durations 15
 
 test-vllm: $(VLLM_READY) servers
 	$(VLLM)/pytest tests/vllm_front --durations 5
+
+test-vllm-$(VLLM_NEWEST): .venv-vllm-$(VLLM_NEWEST)/.ready servers
+	$(<D)/bin/python -m pytest tests/vllm_front --durations 5
+
+test-vllm-%: .venv-vllm-%/.ready servers
+	$(<D)/bin/python -m pytest tests/vllm_front -m "not slow" --durations 5
 
 check: lint servers
 	$(BIN)/pytest -m "not slow" -n 2 --dist worksteal
@@ -80,7 +89,13 @@ $(READY): pyproject.toml constraints.txt
 
 $(VLLM_READY): pyproject.toml tests/vllm_front/install.py
 	$(PYTHON) -m venv .venv-vllm
-	$(VLLM)/python tests/vllm_front/install.py
+	$(VLLM)/python tests/vllm_front/install.py 0.33.0
+	touch $@
+
+.PRECIOUS: .venv-vllm-%/.ready
+.venv-vllm-%/.ready: $(VLLM_READY)
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python tests/vllm_front/install.py $*.0 .venv-vllm
 	touch $@
 
 $(RIVALS_READY): benchmarks/rivals/install.py $(VLLM_READY)

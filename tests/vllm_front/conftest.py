@@ -4,7 +4,7 @@ import logging
 
 import pytest
 
-from tests.vllm_front.environment import NEEDS_TRITON
+from tests.vllm_front.environment import MINOR
 
 
 @pytest.fixture(scope="session")
@@ -31,6 +31,9 @@ def log(caplog):
 
 
 def pytest_collection_modifyitems(config, items):
-    left_out = [item for item in items if item.get_closest_marker("v2_engine") and not NEEDS_TRITON]
+    def applies(since=0, until=MINOR):
+        return since <= MINOR <= until
+
+    left_out = [item for item in items if not all(applies(**mark.kwargs) for mark in item.iter_markers("vllm"))]
     config.hook.pytest_deselected(items=left_out)
     items[:] = [item for item in items if item not in left_out]

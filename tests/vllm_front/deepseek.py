@@ -1,12 +1,12 @@
-"""The cache layers of DeepSeek's sparse models, a few of each kind, with their real sizes and from their own classes."""
+"""The cache layers of DeepSeek's sparse models, a few of each kind, at their real sizes and from their own classes."""
 
 from unittest import mock
 
 import torch
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.models.deepseek_v2 import DeepseekV32IndexerCache
-from vllm.models.deepseek_v4.attention import DeepseekV4Attention, DeepseekV4IndexerCache
 from vllm.models.deepseek_v4 import compressor as v4_compressor
+from vllm.models.deepseek_v4.attention import DeepseekV4Attention, DeepseekV4IndexerCache
 from vllm.models.deepseek_v41 import compressor as v41_compressor
 from vllm.v1.attention.backends.mla.sparse_swa import DeepseekV4SWACache
 

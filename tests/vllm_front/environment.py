@@ -7,7 +7,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 TRITON = Path(sys.prefix, "triton")
-NEEDS_TRITON = not metadata.version("vllm").startswith("0.33.")
+MINOR = int(metadata.version("vllm").split(".")[1])
+NEEDS_TRITON = MINOR > 33
 """Later versions have only the V2 runner, whose Triton kernels then run in the interpreter."""
 
 if NEEDS_TRITON:

@@ -24,6 +24,8 @@ class Layer(NamedTuple):
     first: Callable[[int], int] = lambda start: 0
     """The first token that a step from `start` on reads."""
     is_ring: bool = False
+    is_read_last: bool = False
+    """It is read only once the whole prompt is in."""
     lookahead: int = 0
     """Its KV for a token depends on this many tokens after it."""
 
@@ -75,7 +77,8 @@ class PlannedRig(Rig):
                 def contents(states, wanted=wanted, ratio=ratio, width=rows.shape[2]):
                     return np.tile(wanted[(states + 1) * ratio - 1], width // 8 + 1)[:, :width]
 
-                past = np.arange(max(layer.first(start), replay * is_rebuilt, 0) // ratio, start // ratio)
+                first = layer.first(max(start, request.num_prompt_tokens) if layer.is_read_last else start)
+                past = np.arange(max(first, replay * is_rebuilt, 0) // ratio, start // ratio)
                 if not (rows[place(past)] == contents(past)).all():
                     self.errors.append((name, start, layer_name))
                 new = np.arange(start // ratio, len(values) // ratio)

@@ -92,7 +92,7 @@ def drafted(llm, tokens):
 
 
 @pytest.mark.slow
-@pytest.mark.v2_engine
+@pytest.mark.vllm(since=34)
 @pytest.mark.parametrize("name", DRAFTERS)
 def test_the_real_drafter_attends_to_what_it_would_have_computed(tmp_path, disk, name):
     model, speculative_config = DRAFTERS[name](tmp_path)

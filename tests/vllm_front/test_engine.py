@@ -81,7 +81,7 @@ def test_two_ranks_as_real_processes(family, parallel, shards, reference, disk):
     assert_as_cold(answer, second)
 
 
-@pytest.mark.v2_engine
+@pytest.mark.vllm(since=34)
 @pytest.mark.parametrize("family", ["gemma3_text", "falcon_h1"])
 def test_async_scheduling(family, reference, disk):
     model, first, turn, second = reference(family)

@@ -37,7 +37,9 @@ def classes():
     bases = {}
     for path in Path(specs.__file__).parents[1].rglob("*.py"):
         if b"Spec" in (text := path.read_bytes()):
-            bases |= {name: re.findall(r"\w+", each) for name, each in re.findall(r"\nclass (\w+)\((.*?)\):", text.decode())}
+            bases |= {
+                name: re.findall(r"\w+", each) for name, each in re.findall(r"\nclass (\w+)\((.*?)\):", text.decode())
+            }
     found = {"KVCacheSpec", *["SingleTypeKVCacheManager"] * dialect.HAS_MANAGERS}
     while more := {name for name, each in bases.items() if found.intersection(each)} - found:
         found |= more
@@ -77,7 +79,9 @@ def test_a_known_kind_with_a_parameter_that_changes_its_meaning_is_refused(confi
         with pytest.raises(UnsupportedError, match="non_causal"):
             Rig(config, [dataclasses.replace(FULL, non_causal=True)])
         return
-    params = dataclasses.make_dataclass("Params", [("stride", int, 1)], bases=(SLIDING.manager_cls.Params,), frozen=True)
+    params = dataclasses.make_dataclass(
+        "Params", [("stride", int, 1)], bases=(SLIDING.manager_cls.Params,), frozen=True
+    )
     plain, strided = (
         dataclasses.replace(SLIDING, manager_config=specs.ManagerConfig(SLIDING.manager_cls, params(40, stride=stride)))
         for stride in (1, 2)
@@ -195,8 +199,38 @@ def test_a_layer_may_register_a_tuple_of_tensors(config, disk, split):
 
 @pytest.mark.parametrize(
     ("split", "words"),
-    [(lambda kv: torch.stack(kv.chunk(2, -1)), r"512 blocks in a cache of shape \(2, "), (torch.Tensor.numpy, "ndarray")],
+    [
+        (lambda kv: torch.stack(kv.chunk(2, -1)), r"512 blocks in a cache of shape \(2, "),
+        (torch.Tensor.numpy, "ndarray"),
+    ],
 )
 def test_a_cache_in_which_no_blocks_are_to_be_found_is_refused(config, split, words):
     with pytest.raises(UnsupportedError, match=words):
         PlannedRig(config, two_layers, split=split)
+
+
+@pytest.mark.vllm(since=35)
+@pytest.mark.parametrize("name", ["NVFP4AttentionSpec", "SelfAddressedMLASpec", "SdsaCoreSpec", "SdsaIndexerSpec"])
+def test_a_format_is_kept_as_its_manager_says(config, name):
+    """Their modules need CUDA, so a namesake stands in."""
+    layer = dialect.disguised(FULL, type(name, (specs.AttentionSpec,), {"__module__": "vllm.models"}))
+    with Rig(config, [layer, SLIDING]) as rig:
+        for computed in (100, 4):
+            assert rig.ask(prompt(100)) == computed
+            rig.forget()
+
+
+@pytest.mark.vllm(since=35)
+@pytest.mark.parametrize("runner", ["v2", "async"])
+def test_a_dflash_drafters_window_hits_where_vllm_has_backed_it(config, disk, runner):
+    """vLLM gives it blocks only at the end of each step, and the drafter reads it only at the end of the prompt."""
+
+    def describe(_):
+        params = {"sliding_window": 32, "num_speculative_tokens": 3, "max_in_flight_steps": 2}
+        window = dialect.layer("DFlashSlidingWindow", params=params, **ATTENTION)
+        return {"0.attn": Layer(FULL), "1.attn": Layer(window, lambda start: start - 31, is_read_last=True)}
+
+    turn = [*prompt(300), *prompt(5, 1)]
+    for tokens, computed in (prompt(300), 300), (prompt(300), 12), (turn, 17), (turn[:200], 200 - 128):
+        with PlannedRig(config, describe, runner, disk=disk) as rig:
+            assert rig.ask(tokens, new=3) == computed

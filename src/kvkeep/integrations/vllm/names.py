@@ -85,6 +85,7 @@ NAMES = {
     ),
     # The configuration.
     "vllm.envs": "VLLM_SSM_CONV_STATE_LAYOUT VLLM_COMPUTE_NANS_IN_LOGITS VLLM_USE_MODELSCOPE",
+    "vllm.platforms": "current_platform",
     "vllm.platforms.interface.Platform": "is_fp8_fnuz()",
     "vllm.config.VllmConfig": (
         "model_config cache_config parallel_config scheduler_config device_config load_config lora_config "
