@@ -13,10 +13,11 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorLogg
 
 from kvkeep.integrations.vllm.config import combine, transfer_config
 from kvkeep.integrations.vllm.scheduler import SchedulerSide
-from tests.support.faults import flip, records
+from tests.support.faults import eventually, flip, records
 from tests.vllm_front.engines import prompt
 from tests.vllm_front.environment import ENGINE
 from tests.vllm_front.rig import Rig
+from tests.vllm_front.test_serve import metric, server
 
 A = prompt(100)
 either_order = pytest.mark.parametrize("is_first", [True, False], ids=["kvkeep first", "kvkeep second"])
@@ -150,6 +151,28 @@ def test_a_prompt_that_the_sibling_hands_over_is_not_waited_for(config, disk):
         params = {"do_remote_prefill": True, "kvkeep_tokens": 96}
         assert rig.ask(A, extra_args={"kv_transfer_params": params}) == 100
         assert rig.counts["misses/new"] == 1
+
+
+@pytest.mark.slow
+def test_a_server_with_a_sibling_hits_after_a_pause_and_reports_it(model, tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_SERVER_DEV_MODE", "1")  # For /pause and /update_weight_version.
+    transfer, log = combine(json.dumps(configuration(Greeter)), transfer_config(ram="64MiB")), tmp_path / "log"
+    with server(model, json.dumps(transfer), log, "--skip-tokenizer-init", "--block-size", "32") as (session, url):
+
+        def post(path, **body):
+            session.post(f"{url}/{path}", json=body, timeout=300).raise_for_status()
+
+        def hit_tokens_after(requests):
+            post("v1/completions", prompt=prompt(200), max_tokens=1, temperature=0)
+            eventually(lambda: metric(session, url, "kvkeep_lookups_total") == requests)
+            post("pause")  # It clears vLLM's own cache, and resets the connector.
+            post("resume")
+            return metric(session, url, "kvkeep_hit_tokens_total", tier="ram")
+
+        assert [hit_tokens_after(1), hit_tokens_after(2)] == [0, 192]
+        post("update_weight_version", new_version="step 1")
+        assert [hit_tokens_after(3), hit_tokens_after(4)] == [192, 384]
+        eventually(lambda: "'kvkeep_hit_tokens_ram': " in log.read_text())
 
 
 @pytest.fixture(scope="module")

@@ -18,6 +18,7 @@ from kvkeep.integrations.vllm.config import combine, transfer_config
 from tests.vllm_front import engines
 from tests.vllm_front.engines import ask, assert_as_cold, engine, prompt
 from tests.vllm_front.rig import Rig
+from tests.vllm_front.test_keys import ask_with_image
 from tests.vllm_front.test_siblings import Greeter, configuration
 
 A, B = prompt(100), prompt(100, 1)
@@ -102,6 +103,10 @@ class EngineCore(Rig):
         self.model_executor = mock.Mock()
         self.model_executor.collective_rpc.side_effect = lambda call: [call(self)]
         super().__init__(*arguments, **options)
+
+    @property
+    def vllm_config(self):
+        return self.config
 
     def get_model(self):
         return self.model
@@ -195,8 +200,37 @@ def test_no_request_waits_for_a_checksum_after_a_reset_of_vllms_own_cache(config
         rig.ask(A)
         rig.forget()
         rig.model_executor.reset_mock()
+        rig.collective_rpc("has_incomplete_weight_update")
         assert rig.ask(A) == 4
         rig.model_executor.collective_rpc.assert_not_called()
+
+
+def test_weights_that_are_unmapped_behind_the_engines_back_are_read_only_for_the_next_request(config, monkeypatch):
+    weights = SimpleNamespace(tag="weights", is_asleep=False)
+    allocator = SimpleNamespace(pointer_to_data={0: weights})
+    monkeypatch.setattr("vllm.device_allocator.get_mem_allocator_instance", lambda: allocator)
+    with EngineCore(config, change=lambda config: setattr(config.model_config, "enable_sleep_mode", True)) as rig:
+        rig.ask(A)
+        weights.is_asleep = True
+        with mock.patch.object(rig, "get_model") as read:
+            rig.forget()
+        read.assert_not_called()
+        weights.is_asleep = False
+        rig.update(1)
+        assert rig.ask(A) == 100
+
+
+def test_after_an_update_media_is_saved_again_once_vllms_encoder_cache_is_reset(config):
+    with EngineCore(config) as rig:
+
+        def ask_twice():
+            return [rig.forget() or ask_with_image(rig, "digest", 1) for _ in range(2)]
+
+        assert ask_twice() == [100, 4]
+        rig.update(1)
+        assert ask_twice() == [100, 100]
+        rig.scheduler.reset_encoder_cache()
+        assert ask_twice() == [100, 4]
 
 
 @pytest.mark.parametrize("order", ["update name reset", "update reset name", "name update reset", "reset update name"])

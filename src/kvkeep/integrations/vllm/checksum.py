@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 import xxhash
+from vllm import device_allocator
 
 log = logging.getLogger("kvkeep")
 
@@ -18,6 +19,17 @@ class Checksum(NamedTuple):
     value: bytes
     is_partial: bool
     """Whether a backend has repacked some weights and dropped the originals. Only vLLM's own calls can change those."""
+
+
+def weights_are_mapped(worker: Any) -> bool:
+    """Trainers also put workers to sleep without the engine's knowledge. Reading unmapped memory would end them."""
+    if not worker.vllm_config.model_config.enable_sleep_mode:
+        return True
+    try:
+        allocations = device_allocator.get_mem_allocator_instance().pointer_to_data.values()
+        return not any(data.is_asleep and data.tag == "weights" for data in allocations)
+    except (RuntimeError, AttributeError):  # This platform sleeps in a way of its own.
+        return False
 
 
 def weights_checksum(worker: Any) -> Checksum | None:

@@ -31,9 +31,11 @@ NAMES = {
         "model_executor collective_rpc(self,method) is_sleeping(self) get_weight_version(self) "
         "set_weight_version(self,weight_version)"
     ),
-    "vllm.v1.core.sched.interface.SchedulerInterface": "set_pause_state(self,pause_state)",
+    "vllm.v1.core.sched.interface.SchedulerInterface": "set_pause_state(self,pause_state) reset_encoder_cache(self)",
     "vllm.v1.executor.abstract.Executor": "collective_rpc(self,method)",
     "vllm.v1.worker.worker_base.WorkerBase": "get_model(self)",
+    "vllm.device_allocator": "get_mem_allocator_instance()",
+    "vllm.device_allocator.AllocationData": "tag is_asleep",
     "vllm.model_executor.model_loader": "_LOAD_FORMAT_TO_MODEL_LOADER",
     # Requests and steps.
     "vllm.v1.request.Request": (
@@ -95,7 +97,7 @@ NAMES = {
     "vllm.config.ModelConfig": (
         "model model_weights revision architecture dtype quantization quantization_config model_impl hf_config "
         "hf_text_config model_class_overrides disable_sliding_window max_model_len multimodal_config "
-        "is_prefix_caching_supported"
+        "is_prefix_caching_supported enable_sleep_mode"
     ),
     "vllm.config.CacheConfig": (
         "enable_prefix_caching cache_dtype kv_cache_dtype_skip_layers kv_cache_layout mamba_cache_dtype "

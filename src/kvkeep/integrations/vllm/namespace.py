@@ -15,10 +15,13 @@ from typing import Any, NamedTuple
 
 from kvkeep.core.keys import digest
 from kvkeep.integrations.vllm import callers
-from kvkeep.integrations.vllm.checksum import weights_checksum
+from kvkeep.integrations.vllm.checksum import weights_are_mapped, weights_checksum
 from kvkeep.integrations.vllm.messages import Handshake
 
 log = logging.getLogger("kvkeep")
+
+_QUESTIONS = ("has_", "is_", "get_", "supports_", "compute_")
+"""Calls of the workers that start like this change nothing. A readiness probe makes one."""
 
 
 class _Weights(NamedTuple):
@@ -44,11 +47,14 @@ class Namespace:
         self._abandoned: _Weights | None = None
         self.value = self._first = digest("vllm 1", *(rank.fingerprint or os.urandom(32) for rank in ranks))
         self.needs_confirming = False
-        self.has_stale_blocks = self._has_blocks = False
+        self._has_stale_blocks = self._has_blocks = False
         """Whether vLLM's own cache may hold KV from before the latest move, and whether it may hold any."""
+        self._has_stale_media = self._has_media = False
+        """Whether its encoder's cache may hold what other weights made of some media, and whether it may hold any."""
         callers.follow(kv_cache, "reset_prefix_cache", self._after_local_reset)
         if scheduler is not None:
             callers.follow(scheduler, "set_pause_state", self._doubt)
+            callers.follow(scheduler, "reset_encoder_cache", self._after_encoder_reset)
         if engine is not None:
             callers.follow(engine, "set_weight_version", self._doubt)
             callers.follow(engine, "collective_rpc", self._after_call)
@@ -58,9 +64,14 @@ class Namespace:
         self.needs_confirming = False
         self._check()
 
-    def note_use(self) -> None:
+    def note_use(self, request: Any) -> None:
         """vLLM has given a request blocks."""
         self._used, self._has_blocks = self._weights, True
+        self._has_media = self._has_media or bool(request.mm_features)
+
+    def taints(self, request: Any, reuses_blocks: bool) -> bool:
+        """Whether a request may build on something that earlier weights have left in vLLM's own caches."""
+        return (self._has_stale_blocks and reuses_blocks) or (self._has_stale_media and bool(request.mm_features))
 
     def reset(self) -> None:
         """vLLM resets its connector for an operator, and also whenever it pauses or sleeps and clears its own cache.
@@ -78,26 +89,34 @@ class Namespace:
 
     def _after_local_reset(self, has_succeeded: bool | None) -> None:
         if has_succeeded:
-            self.has_stale_blocks = self._has_blocks = False
+            self._has_stale_blocks = self._has_blocks = False
         self._check_now()
+
+    def _after_encoder_reset(self, _: None) -> None:
+        self._has_stale_media = self._has_media = False
 
     def _after_call(self, _: Any, method: Any, *__: Any, **___: Any) -> None:
         """An update can take many calls, so its check is left to the next request."""
         if not isinstance(method, str) or method == "apply_model":
             self._check_now()
-        elif "weight" in method:
+        elif "weight" in method and not method.startswith(_QUESTIONS):
             self.needs_confirming = self._was_updated = True
 
     def _check_now(self) -> None:
         """Most such events are no update, so no request should wait for their check. A pause ends with one anyway."""
-        if self._is_readable and not self._engine.is_sleeping():
+        if not self._is_readable or self._engine.is_sleeping():
+            return
+        if all(self._engine.model_executor.collective_rpc(weights_are_mapped)):
             self._check()
+        else:
+            self.needs_confirming = True
 
     def _check(self) -> None:
         before = self._weights
         self._weights = now = self._read()
         if now == before:
             return
+        self._has_stale_media |= self._has_media and now.checksum != before.checksum
         if now == self._abandoned or (now.name is None and now != self._at_start):
             self._move(None, "The weights may have changed")
         elif now.name is None:
@@ -119,7 +138,7 @@ class Namespace:
         return _Weights(name, digest(self._unseen, *(part.value for part in sums)))
 
     def _move(self, shared: bytes | None, cause: str) -> None:
-        self.value, self.has_stale_blocks = shared or os.urandom(32), self._has_blocks
+        self.value, self._has_stale_blocks = shared or os.urandom(32), self._has_blocks
         self._on_move()
         if shared:
             log.info("%s: this instance shares KV with those that have the same.", cause)

@@ -56,8 +56,8 @@ class RequestState:
     """Whether it has been deferred since its load failed."""
     is_corrupted: bool = False
     """Whether vLLM has found NaN in its logits, at any step."""
-    has_stale_blocks: bool = False
-    """Whether it may have started from blocks that earlier weights left in vLLM's own cache."""
+    is_stale: bool = False
+    """Whether it may build on something that earlier weights have left in vLLM's own caches."""
     unproved: int = 0
     """The length that it started from, if a sibling connector may yet report that its load of that has failed."""
     media: dict[int, bytes] = field(default_factory=dict)
@@ -76,7 +76,7 @@ class RequestState:
     def may_save(self) -> bool:
         request = self.request
         is_proved = not self.unproved or request.num_computed_tokens - request.num_in_flight_tokens > self.unproved
-        return is_proved and not (self.is_corrupted or self.has_stale_blocks)
+        return is_proved and not (self.is_corrupted or self.is_stale)
 
     def make_keys(self, layout: Layout, namespace: bytes, label: str) -> None:
         adapter = self.adapter.result() if self.adapter else b""

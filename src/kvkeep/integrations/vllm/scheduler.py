@@ -72,6 +72,8 @@ class SchedulerSide:
         self._label = str(config.model_config.model)
         self._timeout = settings.timeout
         self._kv_cache = kv_cache
+        self._has_partial_hits = kv_cache.block_pool.hash_block_size < self._layout.hit_tokens
+        """Whether vLLM's own cache has hits shorter than a page, of which it tells no connector."""
         self._admission = Admission(config, self._groups, kv_cache)
         self._hasher = AdapterHasher() if config.lora_config is not None else None
         media = config.model_config.multimodal_config
@@ -110,7 +112,7 @@ class SchedulerSide:
         if state is None:
             return
         self._admission.claim(request)
-        self.namespace.note_use()
+        self.namespace.note_use(request)
         if (state.keys is None or versions.skips_reading(request)) and not request.num_preemptions:
             self._manager.counters.miss(state.keys, "uncacheable", request.num_prompt_tokens - state.held)
         if state.keys is None:
@@ -122,8 +124,7 @@ class SchedulerSide:
         if not request.num_computed_tokens:
             state.saved = state.ram_hit = state.unproved = 0
             self._admitted.append(state)
-            has_partial_hits = self._kv_cache.block_pool.hash_block_size < self._layout.hit_tokens
-            state.has_stale_blocks = self.namespace.has_stale_blocks and (state.held > 0 or has_partial_hits)
+            state.is_stale = self.namespace.taints(request, state.held > 0 or self._has_partial_hits)
         if external:
             spans = blocks.spans_to_load(self._layout, self._groups.kept(tables), state.held, state.held + external)
             # vLLM itself keeps the blocks until every rank has reported the load, also after an abort.
@@ -192,7 +193,7 @@ class SchedulerSide:
 
     def _look_up(self, state: RequestState, held: int) -> int | None:
         request, state.held = state.request, held
-        state.reuses_blocks |= held > 0 or self._kv_cache.block_pool.hash_block_size < self._layout.hit_tokens
+        state.reuses_blocks |= held > 0 or self._has_partial_hits
         now = time.monotonic()
         state.asked_at = state.asked_at or now
         waited = now - state.asked_at
