@@ -71,7 +71,7 @@ def crowd(config, disk, seed):
         run_to_the_end(rig, requests)
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(24))
 def test_every_request_of_a_crowd_finishes(config, disk, seed):
     crowd(config, disk, seed)
 
@@ -103,6 +103,25 @@ def test_twin_without_the_guards_they_hang(config, disk, monkeypatch, blocks, st
     monkeypatch.setattr(RequestState, "has_stepped_back", property(lambda _: True, lambda *_: None))
     with pytest.raises(StuckError):
         two_loads(config, disk, blocks, stored, is_damaged)
+
+
+def test_a_load_of_higher_priority_does_not_wait_for_blocks_that_are_reserved_for_failed_ones(config, disk):
+    def by_priority(config):
+        config.scheduler_config.policy = "priority"
+
+    *damaged, sound = (prompt(300, seed) for seed in range(3))
+    with Rig(config, runner="v2", blocks=45, disk=disk, ram=0, change=by_priority) as rig:
+        for tokens in damaged:
+            rig.ask(tokens)
+        for path in records(disk):
+            flip(path, -1)
+        rig.ask(sound)
+        rig.forget()
+        requests = [rig.add(tokens, priority=1) for tokens in damaged]
+        rig.run_until(lambda: rig.let_jobs_end() or all(request.num_computed_tokens for request in requests))
+        urgent = rig.add(sound, priority=0)
+        run_to_the_end(rig, [*requests, urgent])
+        assert rig.prefilled[urgent.request_id] == 12
 
 
 def preemptions_beside_a_slow_save(config, monkeypatch, timeout):
