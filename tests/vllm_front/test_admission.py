@@ -9,9 +9,10 @@ from kvkeep.integrations.vllm.admission import Admission
 from kvkeep.integrations.vllm.request_state import RequestState
 from tests.support.faults import Stall, flip, records
 from tests.vllm_front.engines import prompt
-from tests.vllm_front.rig import BLOCK, GROUPS, WINDOW, Rig
+from tests.vllm_front.rig import BLOCK, FULL, LOCAL, MAMBA, PART, SLIDING, Rig
 
 LONGEST, STEPS = 400, 600
+LAYERS = {"full": [FULL], "sliding": [FULL, SLIDING], "local": [FULL, LOCAL], "mamba": [FULL, MAMBA]}
 
 
 class StuckError(AssertionError):
@@ -33,17 +34,22 @@ def run_to_the_end(rig, requests):
 def least_blocks(groups, runner, drafts):
     """About the smallest pool in which vLLM would start, for requests of `LONGEST` tokens and a reply."""
     in_flight = 128 * (2 if runner == "async" else 1)
-    other = {"full": 0, "sliding": -(-(WINDOW - 1 + in_flight) // BLOCK) + 1, "mamba": 2}[groups]
+    other = {"full": 0, "mamba": 2}.get(groups, -(-(PART + in_flight) // BLOCK) + 1)
     return 1 + -(-(LONGEST + 20 + drafts) // BLOCK) + other
 
 
 def crowd(config, disk, seed):
-    """Requests arrive in bursts, with short and long hits, in RAM or on a disk where some records are damaged."""
+    """Requests arrive in bursts, with whole and partial hits, in RAM or on a disk where some records are damaged."""
     draw = random.Random(seed)
-    groups, runner = draw.choice([*GROUPS, "sliding", "sliding"]), draw.choice(["v2", "async"])
+    groups, runner = draw.choices(list(LAYERS), [1, 4, 2, 1])[0], draw.choice(["v2", "async"])
     drafts = draw.choice([0, 3]) if runner == "v2" and groups != "mamba" else 0
-    policy, damage, ram = draw.choice(["fcfs", "priority"]), draw.choice([0, 0.1, 1]), draw.choice([0, 0, "16MiB"])
-    blocks = int(least_blocks(groups, runner, drafts) * draw.uniform(1, 2.2))
+    policy, damage = draw.choice(["fcfs", "priority"]), draw.choice([0, 0.2, 1])
+    ram = 0 if damage else draw.choice([0, "16MiB"])
+    prompts = [prompt(draw.randint(LONGEST * 3 // 4, LONGEST), 10 * seed + at) for at in range(draw.randint(2, 3))]
+    stored = [len(tokens) - (draw.choice([0, 0, 50]) if damage else draw.randint(100, 170)) for tokens in prompts]
+    # The pools that hang are those in which the loads just fit.
+    loaded = sum(len(tokens) // BLOCK + 2 * (groups != "full") for tokens in prompts[: draw.randint(2, len(prompts))])
+    blocks = max(least_blocks(groups, runner, drafts), loaded + draw.randint(0, 9))
 
     def change(config):
         config.scheduler_config.policy = policy
@@ -53,10 +59,9 @@ def crowd(config, disk, seed):
                 method="ngram", num_speculative_tokens=drafts, prompt_lookup_max=2
             )
 
-    with Rig(config, groups, runner, blocks=blocks, disk=disk, ram=ram, change=change) as rig:
-        prompts = [prompt(draw.randint(LONGEST // 3, LONGEST), 10 * seed + at) for at in range(draw.randint(2, 5))]
-        for tokens in prompts:
-            rig.ask(tokens[: draw.choice([len(tokens), draw.randint(BLOCK + 1, len(tokens))])])
+    with Rig(config, LAYERS[groups], runner, blocks=blocks, disk=disk, ram=ram, change=change) as rig:
+        for tokens, length in zip(prompts, stored, strict=True):
+            rig.ask(tokens[:length])
         rig.forget()
         for path in sorted(records(disk)):
             if draw.random() < damage:
@@ -65,13 +70,13 @@ def crowd(config, disk, seed):
         for tokens in [*prompts, *draw.sample(prompts, 1), prompt(draw.randint(20, LONGEST), 10 * seed + 9)]:
             hints = {"kv_transfer_params": {"kvkeep": {"save": draw.random() < 0.7}}}
             requests.append(rig.add(tokens, draw.randint(1, 20), priority=draw.randrange(3), extra_args=hints))
-            for _ in range(draw.choice([0, 0, 0, 1, 3])):
+            for _ in range(draw.choice([0, 0, 0, 0, 0, 1, 3])):
                 rig.step()
                 rig.let_jobs_end()
         run_to_the_end(rig, requests)
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(40))
 def test_every_request_of_a_crowd_finishes(config, disk, seed):
     crowd(config, disk, seed)
 
