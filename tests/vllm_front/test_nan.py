@@ -125,8 +125,9 @@ def attention(dtype, size=32, cache_dtype="auto", **fields):
 
 def test_plain_layers_are_checked_and_packed_ones_beside_them_are_not():
     plain, (spec, page) = attention(torch.bfloat16), attention(torch.float32)
-    layers = [plain, attention(torch.uint8), plain, (spec, (page, page)), attention(torch.half, state_content_bytes=32)]
-    assert checked_bytes(layers) == [*range(64), *range(128, 320)]
+    layers = [plain, attention(torch.uint8), plain, (spec, (page, page)), attention(torch.half, state_content_bytes=72)]
+    layers.append(attention(torch.half, num_head_slots=2, state_content_bytes=32))  # Keys and values lie apart.
+    assert checked_bytes(layers) == [*range(64), *range(128, 320), *range(384, 448)]
 
 
 @pytest.mark.parametrize(

@@ -38,12 +38,18 @@ def _parts(config: Any, spec: Any, dtype: torch.dtype, size: int) -> Iterator[tu
             if stop <= size and _is_all_written(config, shape, spec.shapes):
                 yield start, stop, kind, True
             start = stop
-    elif hasattr(spec, "head_size") and getattr(spec, "state_content_bytes", None) is None:
+    elif hasattr(spec, "head_size") and _is_dense(spec):
         cache_dtype = getattr(spec, "cache_dtype_str", None) or config.cache_config.cache_dtype
         if not spec.kv_quant_mode:
             yield 0, size, dtype, getattr(spec, "model_version", None) is not None
         elif cache_dtype in _FP8 and dtype.itemsize == 1 and spec.head_size % 16 == 0:  # Scales would add 4 or 8.
             yield 0, size, _fp8(cache_dtype), False
+
+
+def _is_dense(spec: Any) -> bool:
+    """Whether a token's bytes are just its keys and values, however a backend has split them."""
+    numbers = spec.num_kv_heads * (spec.head_size + spec.head_size_v)
+    return bool(spec.num_heads * spec.state_content_size_bytes == numbers * spec.dtype.itemsize)
 
 
 def _is_all_written(config: Any, shape: Sequence[int], shapes: Sequence[Sequence[int]]) -> bool:

@@ -63,6 +63,9 @@ NAMES = {
         "touch(self,blocks) free_blocks(self,ordered_blocks) reset_prefix_cache(self)"
     ),
     # Kinds of cache.
+    f"{_CACHE}.AttentionSpec": (
+        "num_kv_heads num_heads head_size head_size_v dtype kv_quant_mode state_content_size_bytes"
+    ),
     f"{_CACHE}.KVCacheConfig": "num_blocks kv_cache_groups kv_tp_replicas",
     f"{_CACHE}.KVCacheGroup|{_CACHE}.KVCacheGroupSpec": (
         "layer_names host_resident enable_kv_transfer manager_config|kv_cache_spec manager_cls|kv_cache_spec "

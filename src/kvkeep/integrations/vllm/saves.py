@@ -85,6 +85,8 @@ class Saver:
         if request.num_nans_in_logits:
             state.is_corrupted = True
         end = request.num_computed_tokens + scheduled
+        if end - end % step <= state.saved and not states:  # Most steps of a reply fill no block.
+            return
         known = min(end, state.keyed)
         length = known - known % step
         if (length <= state.saved and not states) or not state.may_save:
