@@ -5,8 +5,10 @@ from hypothesis import strategies as st
 
 from kvkeep import Full, Group, Layout, State, Window
 from kvkeep.core.hits import absent, hit_limit, longest_hit
+from kvkeep.core.retention import Local
 
-retentions = st.one_of(st.just(Full()), st.just(State()), st.builds(Window, st.integers(1, 20), st.integers(0, 9)))
+sizes = st.integers(1, 20)
+retentions = st.sampled_from([Full(), State()]) | st.builds(Window, sizes, st.integers(0, 9)) | st.builds(Local, sizes)
 groups = st.builds(Group, retentions, st.sampled_from([1, 2, 3, 4, 8]), st.just((1,)))
 
 
@@ -15,6 +17,8 @@ def needs(group, length):
     match group.retention:
         case Window(size, sinks):
             seen = [token for token in range(length) if token < sinks or length - token < size]
+        case Local(size):
+            seen = [token for token in range(length) if token // size == length // size]
         case State():
             seen = range(length)[-1:]
         case _:

@@ -65,3 +65,16 @@ def test_a_fork_grows_on_its_own():
 def test_tokens_that_would_wrap_or_round_are_refused(tokens):
     with pytest.raises(ValueError, match="integers"):
         Keys(FULL, "model", tokens)
+
+
+def test_media_can_be_added_until_its_key_is_made_and_a_fork_keeps_its_own():
+    layout = Layout((Group(Full(), 4, (1,)),))
+    keys = Keys(layout, "model", range(6))
+    fork = keys.fork()
+    keys.add_media(5, b"image")
+    for each in (keys, fork):
+        each.extend([6, 7])
+    assert keys.chain == Keys(layout, "model", range(8), media={5: b"image"}).chain
+    assert fork.chain == Keys(layout, "model", range(8)).chain != keys.chain
+    with pytest.raises(ValueError, match="has its key already"):
+        keys.add_media(7, b"late")
