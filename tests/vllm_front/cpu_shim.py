@@ -115,6 +115,17 @@ def sample(logits, seeds):
     return (logits - noise.log()).argmax(-1)
 
 
+def keep_likeliest(logits, counts, shares):
+    """Top-k and then top-p, in place."""
+    ranked, order = logits.sort(-1, descending=True)
+    if counts is not None:
+        ranked[torch.arange(logits.shape[1]) >= counts[:, None]] = -torch.inf
+    if shares is not None:
+        chances = ranked.softmax(-1)
+        ranked[chances.cumsum(-1) - chances >= shares[:, None]] = -torch.inf
+    logits.scatter_(-1, order, ranked)
+
+
 def unused(*_):
     raise NotImplementedError
 
@@ -126,6 +137,7 @@ KERNELS = {
     "cpu_attn_reshape_and_cache": write_kv,
     "cpu_attention_with_kv_cache": attention,
     "fused_gumbel_argmax": sample,
+    "cpu_topk_topp_exact": keep_likeliest,
     "greedy_argmax": lambda logits: logits.argmax(-1).view(-1),
     "mla_decode_kvcache": mla_decode,
     "causal_conv1d_update_cpu_vec": conv_update,
@@ -148,12 +160,14 @@ mamba_mixer2.store_prefill_checkpoint = store_checkpoint
 
 if NEEDS_TRITON:  # The interpreter spreads the result of comparing two scalars as integers, and then refuses that mask.
     from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+    from vllm.v1.worker import mamba_utils
 
     def splat(builder, kind, scalar, original=InterpreterBuilder.create_splat):
         spread = original(builder, kind, scalar)
         return TensorHandle(spread.data.astype(bool), kind.scalar) if kind.scalar.is_bool() else spread
 
     InterpreterBuilder.create_splat = splat
+    mamba_utils._TEMPORAL_TILES = 1  # It copies a state in tiles, which the interpreter runs one by one.
 
 
 class ShimWorker(CPUWorker):

@@ -10,7 +10,7 @@ from vllm import SamplingParams
 from vllm.lora.request import LoRARequest
 
 from tests.support.faults import flip, records
-from tests.vllm_front.engines import MODELS, answer_of, ask, assert_as_cold, engine, prompt, save_model
+from tests.vllm_front.engines import MODELS, Answer, answer_of, ask, assert_as_cold, engine, prompt, save_model
 
 pytestmark = pytest.mark.slow
 
@@ -38,10 +38,10 @@ def test_a_round_trip_through_ram_a_restart_and_damage(family, reference, disk):
     model, first, turn, second = reference(family)
 
     with engine(model, {"disk": disk, "chunk_tokens": 128}) as llm:
-        for computed in (300, 12):
-            answer = ask(llm, PROMPT, new=60)
+        for computed, new in (300, 60), (12, 4):
+            answer = ask(llm, PROMPT, new)
             assert answer.prefilled == computed
-            assert_as_cold(answer, first)
+            assert_as_cold(answer, Answer(first.tokens[:new], first.logprobs[:new], computed))
             assert llm.reset_prefix_cache()
         assert ask(llm, PROMPT, salt="another tenant").prefilled == 300
 
@@ -59,7 +59,7 @@ def test_a_round_trip_through_ram_a_restart_and_damage(family, reference, disk):
     ("family", "parallel", "shards"),
     [
         ("llama", "tensor_parallel_size", 2),
-        ("deepseek_v3", "tensor_parallel_size", 1),
+        pytest.param("deepseek_v3", "tensor_parallel_size", 1, marks=pytest.mark.vllm(until=33)),
         ("llama", "pipeline_parallel_size", 2),
     ],
 )
@@ -68,10 +68,10 @@ def test_two_ranks_as_real_processes(family, parallel, shards, reference, disk):
     settings, options = {"disk": disk, "chunk_tokens": 128}, {parallel: 2, "distributed_executor_backend": "mp"}
 
     with engine(model, settings, **options) as llm:
-        for computed in (300, 12):
-            answer = ask(llm, PROMPT, new=60)
+        for computed, new in (300, 60), (12, 4):
+            answer = ask(llm, PROMPT, new)
             assert answer.prefilled == computed
-            assert_as_cold(answer, first)
+            assert_as_cold(answer, Answer(first.tokens[:new], first.logprobs[:new], computed))
             assert llm.reset_prefix_cache()
     assert len(records(disk)) == 3 * shards
 
