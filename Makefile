@@ -3,20 +3,20 @@ BIN := .venv/bin
 READY := .venv/.ready
 VLLM := .venv-vllm/bin
 VLLM_READY := .venv-vllm/.ready
-VLLM_LATER := 0.34 0.35
-VLLM_NEWEST := 0.36
+VLLM_LATER := 0.36 0.35 0.34
+VLLM_NEWEST := $(firstword $(VLLM_LATER))
 RIVALS := .venv-rivals/bin
 RIVALS_READY := .venv-rivals/.ready
 GPU_PYTHON ?= .venv-gpu/bin/python
 
-.PHONY: demo test test-main test-vllm check chaos lint servers bench hops rivals gpu has-gpu
+.PHONY: demo test test-main test-vllm test-newest-engine check chaos lint servers bench hops rivals gpu has-gpu
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
 
 test:
 	$(MAKE) --jobs 2 --keep-going --output-sync --no-print-directory \
-		test-main test-vllm $(addprefix test-vllm-,$(VLLM_NEWEST) $(VLLM_LATER))
+		test-main test-vllm test-newest-engine $(addprefix test-vllm-,$(VLLM_LATER))
 
 test-main: lint servers
 	$(BIN)/pytest -n 2 --dist worksteal --durations 15
@@ -24,8 +24,8 @@ test-main: lint servers
 test-vllm: $(VLLM_READY) servers
 	$(VLLM)/pytest tests/vllm_front --durations 5
 
-test-vllm-$(VLLM_NEWEST): .venv-vllm-$(VLLM_NEWEST)/.ready servers
-	$(<D)/bin/python -m pytest tests/vllm_front --durations 5
+test-newest-engine: .venv-vllm-$(VLLM_NEWEST)/.ready servers
+	$(<D)/bin/python -m pytest tests/vllm_front -m slow --durations 5
 
 test-vllm-%: .venv-vllm-%/.ready servers
 	$(<D)/bin/python -m pytest tests/vllm_front -m "not slow" --durations 5

@@ -6,13 +6,11 @@ from importlib import metadata
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-TRITON = Path(sys.prefix, "triton")
 MINOR = int(metadata.version("vllm").split(".")[1])
 NEEDS_TRITON = MINOR > 33
 """Later versions have only the V2 runner, whose Triton kernels then run in the interpreter."""
 
 if NEEDS_TRITON:
-    sys.path.insert(0, str(TRITON))
     os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")  # With no devices, vLLM asks for no driver.
 
 os.environ.update(
@@ -26,7 +24,7 @@ os.environ.update(
     VLLM_CPU_OMP_THREADS_BIND="nobind",
     VLLM_CPU_SIM_MULTI_NUMA="0",  # Being set at all lets data-parallel replicas share a memory node.
     VLLM_CACHE_ROOT=str(Path(sys.prefix, "cache")),
-    PYTHONPATH=os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT), NEEDS_TRITON and str(TRITON)])),
+    PYTHONPATH=os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)])),
 )
 os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # `install.py` compiles nothing.

@@ -2,7 +2,7 @@
 
 python tests/vllm_front/install.py VERSION [ENVIRONMENT]
 
-With another environment of this script's, it shares that one's packages, and leaves them as they are.
+With another environment of this script's, it shares that one's packages and Triton, and leaves them as they are.
 """
 
 import re
@@ -36,15 +36,13 @@ def install_vllm(version, *others):
 
 
 version, *shared = sys.argv[1:]
-triton = Path(sys.prefix, "triton")  # Apart from the other packages: vLLM would take it for working kernels.
 if shared:
     below = Path(shared[0]).resolve()
     (packages,) = below.glob("lib/python*/site-packages")
-    Path(sysconfig.get_path("purelib"), "shared.pth").write_text(f"import site; site.addsitedir({str(packages)!r})\n")
+    paths = f"import site; site.addsitedir({str(packages)!r})\n{below / 'triton'}\n"
+    Path(sysconfig.get_path("purelib"), "shared.pth").write_text(paths)
     install_vllm(version)  # pip removes nothing outside its own environment. It puts other versions in front.
-    triton.unlink(missing_ok=True)
-    triton.symlink_to(below / "triton")
 else:
     install_vllm(version, "pytest", "pytest-timeout", "hypothesis", "--editable", ".[valkey]")
-    pip("uninstall", "--yes", "triton")
-    install("--no-deps", "--upgrade", "--target", triton, TRITON)
+    pip("uninstall", "--yes", "triton")  # vLLM 0.33 would take its presence for working kernels.
+    install("--no-deps", "--upgrade", "--target", f"{sys.prefix}/triton", TRITON)  # For the copy kernel's tests.

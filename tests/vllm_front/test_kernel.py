@@ -2,6 +2,7 @@
 
 import sys
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -10,7 +11,6 @@ from kvkeep.devices.simulated import SimulatedDevice
 from tests.support.faults import eventually, run_python, start_python
 from tests.support.kernel import MODES, interpret
 from tests.vllm_front.engines import prompt
-from tests.vllm_front.environment import TRITON
 from tests.vllm_front.rig import GROUPS, Rig
 
 MIB = 1 << 20
@@ -18,8 +18,8 @@ MIB = 1 << 20
 
 @pytest.fixture
 def _triton(monkeypatch):
-    """It lies apart, and vLLM 0.33 has been imported without it."""
-    monkeypatch.syspath_prepend(TRITON)
+    """Under vLLM 0.33 it lies apart, and vLLM has been imported without it."""
+    monkeypatch.syspath_prepend(Path(sys.prefix, "triton"))
 
 
 @pytest.mark.usefixtures("_triton")

@@ -13,7 +13,7 @@ from tests.support.faults import ROOT, Stall, eventually
 from tests.support.servers import Valkey, free_port, is_listening
 from tests.vllm_front.engines import ask, engine, prompt
 from tests.vllm_front.rig import BLOCK, GROUPS, Rig
-from tests.vllm_front.test_serve import BIN, metric, server
+from tests.vllm_front.test_serve import VLLM_CONFIG, metric, server
 
 
 def promise_of(rig, tokens, params=None):
@@ -136,6 +136,7 @@ def test_a_role_needs_somewhere_to_hand_over(config):
 
 
 @pytest.mark.slow
+@pytest.mark.vllm(until=33)
 def test_two_servers_prefill_and_decode_through_the_examples_proxy_and_outlive_their_pool(model, tmp_path):
     tokens = prompt(300)
     with engine(model) as llm:
@@ -143,7 +144,7 @@ def test_two_servers_prefill_and_decode_through_the_examples_proxy_and_outlive_t
 
     def start(role):
         url = valkey.url.replace("//", "//:s3cret@")
-        transfer = subprocess.check_output([BIN / "kvkeep", "vllm-config", "--role", role, "--pool", url], text=True)
+        transfer = subprocess.check_output([*VLLM_CONFIG, "--role", role, "--pool", url], text=True)
         options = "--skip-tokenizer-init", "--block-size", "32"
         return server(model, transfer, tmp_path / role, *options, worker_process=False)
 

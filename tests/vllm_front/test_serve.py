@@ -23,6 +23,7 @@ from tests.vllm_front.environment import ENGINE
 pytestmark = pytest.mark.slow
 
 BIN = Path(sys.executable).parent
+VLLM_CONFIG = sys.executable, "-m", "kvkeep", "vllm-config"
 
 
 @contextlib.contextmanager
@@ -70,11 +71,12 @@ def metric(session, url, name, **labels):
     return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
 
 
+@pytest.mark.vllm(until=33)
 def test_hits_survive_a_restart_with_another_hash_seed_and_show_in_the_log_and_the_metrics(disk, tmp_path):
     first, second = prompt(400), prompt(400)[:390] + prompt(8, 1)
     with engine(REAL_MODEL, block_size=128, kv_cache_memory_bytes=128 << 20) as llm:
         cold = ask(llm, second)
-    transfer = subprocess.check_output([BIN / "kvkeep", "vllm-config", "--ram", "1GiB", "--disk", disk], text=True)
+    transfer = subprocess.check_output([*VLLM_CONFIG, "--ram", "1GiB", "--disk", disk], text=True)
     assert json.loads(transfer)["kv_load_failure_policy"] == "recompute"
     log = tmp_path / "log"
 
