@@ -28,8 +28,8 @@ MODELS = {
     "V4.1": (partial(deepseek.v41, bounded_replay=False), 128),
 }
 """With the step between hits."""
-HIDDEN = {"KVCacheSpec", "UniformTypeKVCacheSpecs", "ComponentSpec", "MultiComponentSpec", "SingleTypeKVCacheManager"}
-"""Bases and parts, which no layer has as its own."""
+HIDDEN = {"KVCacheSpec", "UniformTypeKVCacheSpecs", "SingleTypeKVCacheManager"}
+"""Bases, which no layer has as its own. Nor has any a `ComponentSpec`, which describes a part of a page."""
 
 
 def classes():
@@ -43,7 +43,7 @@ def classes():
     found = {"KVCacheSpec", *["SingleTypeKVCacheManager"] * dialect.HAS_MANAGERS}
     while more := {name for name, each in bases.items() if found.intersection(each)} - found:
         found |= more
-    return {name for name in found - HIDDEN if not name.startswith("_")}
+    return {name for name in found - HIDDEN if not name.startswith("_") and not name.endswith("ComponentSpec")}
 
 
 def test_every_kind_in_vllms_source_is_known_or_refused_for_a_reason_and_is_in_the_docs():
