@@ -5,6 +5,7 @@ VLLM := .venv-vllm/bin
 VLLM_READY := .venv-vllm/.ready
 VLLM_LATER := 0.36 0.35 0.34
 VLLM_NEWEST := $(firstword $(VLLM_LATER))
+NEWEST := .venv-vllm-$(VLLM_NEWEST)
 RIVALS := .venv-rivals/bin
 RIVALS_READY := .venv-rivals/.ready
 GPU_PYTHON ?= .venv-gpu/bin/python
@@ -24,7 +25,7 @@ test-main: lint servers
 test-vllm: $(VLLM_READY) servers
 	$(VLLM)/pytest tests/vllm_front --durations 5
 
-test-newest-engine: .venv-vllm-$(VLLM_NEWEST)/.ready servers
+test-newest-engine: $(NEWEST)/.ready servers
 	$(<D)/bin/python -m pytest tests/vllm_front -m slow --durations 5
 
 test-vllm-%: .venv-vllm-%/.ready servers
@@ -53,13 +54,15 @@ bench: servers hops rivals $(VLLM_READY)
 	$(BIN)/python benchmarks/peak_memory.py
 	$(VLLM)/python benchmarks/vllm_first_token.py
 	$(VLLM)/python benchmarks/vllm_no_reuse.py
-	$(VLLM)/python benchmarks/vllm_scheduler.py
+	$(NEWEST)/bin/python benchmarks/vllm_scheduler.py
+	$(VLLM)/python benchmarks/vllm_checks.py
 	$(VLLM)/python benchmarks/paged_bookkeeping.py
 	$(BIN)/python benchmarks/engine_throughput.py
 	$(BIN)/python benchmarks/fp8_accuracy.py
 	$(BIN)/python benchmarks/jax_copies.py
 	$(BIN)/python benchmarks/pool.py
 	$(BIN)/python benchmarks/eviction_hits.py
+	$(BIN)/python benchmarks/pauses.py
 	$(BIN)/python benchmarks/disk_scale.py
 
 hops: $(READY)
@@ -67,8 +70,9 @@ hops: $(READY)
 		$(BIN)/kvkeep bench --json --geometry $$geometry > benchmarks/results/$$geometry.json || exit; done
 	$(BIN)/python benchmarks/plot.py
 
-rivals: servers $(RIVALS_READY)
-	$(RIVALS)/python benchmarks/vllm_rivals.py
+rivals: servers $(RIVALS_READY) $(NEWEST)/.ready
+	$(NEWEST)/bin/python benchmarks/vllm_rivals.py vLLM
+	$(RIVALS)/python benchmarks/vllm_rivals.py LMCache
 	$(BIN)/python benchmarks/plot.py
 
 gpu: has-gpu $(if $(filter .venv-gpu/%,$(GPU_PYTHON)),.venv-gpu/.ready)

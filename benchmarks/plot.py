@@ -20,6 +20,8 @@ HOPS = {
 }
 TIERS = {"ram": "From RAM", "disk": "From disk", "valkey": "From Valkey"}
 SYSTEMS = {"kvkeep": "#1f6fb2", "vLLM": "#e69f00", "LMCache": "#8c8c8c"}
+RIVALS = {"vLLM": "0.36", "LMCache": "0.33"}
+"""With the version of vLLM on which each runs."""
 SHADES = ("#a6cbe8", "#1f6fb2", "#0b3354")
 HEIGHT = 0.26
 
@@ -54,16 +56,16 @@ def draw_hops(axes):
 
 
 def draw_rivals(axes):
-    results = json.loads((RESULTS / "rivals.json").read_text())
-    for row, tier in enumerate(TIERS):
-        for place, (name, colour) in enumerate(SYSTEMS.items()):
-            at = row + (place - 1) * HEIGHT
-            if times := results["hit_ms"][tier].get(name):
-                bar(axes, at, statistics.median(times), times, colour, name, " ms")
-            else:
-                axes.annotate(f"{name} has no such tier", (0, at), (4, 0), textcoords="offset points", size=8)
+    rows = {}
+    for rival, version in RIVALS.items():
+        results = json.loads((RESULTS / f"{rival}.json").read_text())
+        for tier, times in results["hit_ms"].items():
+            for name, place in ("kvkeep", -0.5), (rival, 0.5):
+                at = len(rows) + place * HEIGHT
+                bar(axes, at, statistics.median(times[name]), times[name], SYSTEMS[name], name, " ms")
+            rows[rival, tier] = f"{TIERS[tier]}, {version}"
     size = f"{results['hit_tokens']:,} tokens, {results['hit_bytes'] / 1e6:.0f} MB"
-    finish(axes, TIERS, "Hit to KV in place, under vLLM (shorter is better)", f"Milliseconds for {size}")
+    finish(axes, rows, "Hit to KV in place, under vLLM (shorter is better)", f"Milliseconds for {size}")
 
 
 def main():

@@ -1,4 +1,7 @@
-"""kvkeep beside LMCache and vLLM's own offloading, on the real vLLM. It runs in `.venv-rivals`.
+"""kvkeep beside one rival, on the real vLLM.
+
+python benchmarks/vllm_rivals.py vLLM       its own offloading, in the newest vLLM's environment
+python benchmarks/vllm_rivals.py LMCache    in `.venv-rivals`, which has vLLM 0.33
 
 All engines stay up, and take their turns in a rotating order, so that they share the machine's noise.
 """
@@ -6,6 +9,7 @@ All engines stay up, and take their turns in a rotating order, so that they shar
 import contextlib
 import json
 import statistics
+import sys
 import time
 from collections import defaultdict
 
@@ -14,7 +18,7 @@ from common import RESULTS, scratch_folder, spread, tokens
 from rivals import engine
 from rivals.systems import RAM, System
 
-SYSTEMS = [("kvkeep", "disk"), ("LMCache", "disk"), ("vLLM", "disk"), ("kvkeep", "valkey"), ("LMCache", "valkey")]
+TIERS = {"vLLM": ["disk"], "LMCache": ["disk", "valkey"]}
 
 HIT_BLOCKS, NEW, ROUNDS = 16, 16, 15
 HIT_TOKENS, HIT_BYTES = HIT_BLOCKS * engine.BLOCK_TOKENS, HIT_BLOCKS * engine.BLOCK_BYTES
@@ -93,17 +97,17 @@ def report(hits, chats):
         )
 
 
-def main():
+def main(rival):
     with scratch_folder() as folder, contextlib.ExitStack() as stack:
-        systems = [System(name, tier, folder, stack) for name, tier in SYSTEMS]
+        systems = [System(name, tier, folder, stack) for tier in TIERS[rival] for name in ("kvkeep", rival)]
         with_disk = [system for system in systems if system.tier == "disk"]
         expected = {system: prefill(system) for system in systems}
         hits = time_hits(with_disk, expected, from_ram=True) | time_hits(systems, expected, from_ram=False)
         chats = time_chats(with_disk)
     report(hits, chats)
     results = {"hit_tokens": HIT_TOKENS, "hit_bytes": HIT_BYTES, "hit_ms": hits, "chats": chats}
-    (RESULTS / "rivals.json").write_text(json.dumps(results) + "\n")
+    (RESULTS / f"{rival}.json").write_text(json.dumps(results) + "\n")
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

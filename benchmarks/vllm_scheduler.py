@@ -10,7 +10,7 @@ import time
 import numpy as np
 import vllm_common  # noqa: F401
 from common import spread
-from vllm.v1.kv_offload.base import LookupResult, ReqContext, make_offload_key
+from vllm.v1.kv_offload.base import LookupResult, ReqContext, StoreTrigger, make_offload_key
 from vllm.v1.kv_offload.cpu.manager import CPUOffloadingManager
 
 from kvkeep import Full, Group, Keys, Layout, Span
@@ -52,7 +52,8 @@ def vllm_side(capacity, per_chunk):
         first, second = ReqContext("first"), ReqContext("second")
         manager.on_new_request(first)
         assert manager.lookup(keys[0], first) is LookupResult.MISS
-        manager.complete_store(manager.prepare_store(keys, first).keys_to_store, first)
+        new = manager.prepare_store(keys, first, trigger=StoreTrigger.ON_COMPUTE).keys_to_store
+        manager.complete_store(new, first, trigger=StoreTrigger.ON_COMPUTE)
         manager.on_request_finished(first)
         manager.on_new_request(second)
         assert all(manager.lookup(key, second) is LookupResult.HIT for key in keys)

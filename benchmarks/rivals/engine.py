@@ -32,16 +32,10 @@ class Reply(NamedTuple):
 def start(transfer):
     from vllm import LLM
     from vllm.config import KVTransferConfig
-    from vllm.triton_utils import dispatcher
-
-    def rebind(overrides, original=dispatcher._rebind_kernels):
-        """vLLM's scan of all modules trips over numba's, which LMCache has imported by then."""
-        hidden = {name: None for name in sys.modules if name.startswith(("numba", "llvmlite"))}
-        with mock.patch.dict(sys.modules, hidden):
-            original(overrides)
 
     global _llm, _scheduler
-    dispatcher._rebind_kernels = rebind
+    if transfer["kv_connector"].startswith("LMCache"):
+        _hide_numba()
     _llm = LLM(
         MODEL,
         kv_transfer_config=KVTransferConfig(**transfer),
@@ -112,6 +106,18 @@ def forget(*, ram):
 
 def stop():
     _llm.llm_engine.engine_core.shutdown()
+
+
+def _hide_numba():
+    """vLLM's scan of all modules trips over numba's, which LMCache has imported by then."""
+    from vllm.triton_utils import dispatcher
+
+    def rebind(overrides, original=dispatcher._rebind_kernels):
+        hidden = {name: None for name in sys.modules if name.startswith(("numba", "llvmlite"))}
+        with mock.patch.dict(sys.modules, hidden):
+            original(overrides)
+
+    dispatcher._rebind_kernels = rebind
 
 
 def _zero_blocks(worker):
