@@ -59,7 +59,9 @@ def costs_nothing(engine, store):
     """Following requests miss, with no deadline missed."""
     before = store.stats().faults
     assert store.lookup(keys := engine.keys(TOKENS)) == 0
-    assert (store.stats().faults - before, keys.miss) == ({"rested": 1}, "rested")
+    faults = store.stats().faults - before
+    del faults["io_error"]  # An earlier save may fail meanwhile. The lookup's own error would be its `miss`.
+    assert (faults, keys.miss) == ({"rested": 1}, "rested")
 
 
 def test_a_pool_that_is_down_at_the_start_is_named_once_and_used_when_it_comes(server, engine, caplog):
