@@ -89,6 +89,7 @@ def interrupt(work, point):
 @pytest.mark.usefixtures("ctrl_c")
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # An interrupt in a finaliser.
 @pytest.mark.parametrize("call", ["lookup", "load", "save", "cancel", "wait", "flush", "stats"])
+@pytest.mark.slow
 def test_after_ctrl_c_at_any_point_of_a_call_the_store_works_on_every_thread(disk, call):
     engine, tokens, before = Engine(FULL, pages=8192), sequence(9), set(threading.enumerate())
     with Store(disk=disk, timeout=30) as store, ThreadPoolExecutor(1) as other:
@@ -112,6 +113,7 @@ def test_after_ctrl_c_at_any_point_of_a_call_the_store_works_on_every_thread(dis
 @pytest.mark.usefixtures("ctrl_c")
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize(("call", "step"), [("open", 17), ("close", 13)])
+@pytest.mark.slow
 def test_ctrl_c_while_a_store_opens_or_closes_leaves_no_thread(disk, tmp_path, call, step):
     engine, before = Engine(FULL), set(threading.enumerate())
     for point in itertools.count(0, step):

@@ -75,6 +75,7 @@ def random_segments(rng, pages, unit):
 
 
 @pytest.mark.parametrize("seed", range(24))
+@pytest.mark.slow
 def test_random_layouts_move_as_on_the_torch_path_and_nothing_else_changes(rig, seed, monkeypatch):
     rng, pages, unit = np.random.default_rng(seed), 14, [16, 16, 2, 1][seed % 4]
     blocks, view = random_segments(rng, pages, unit)
@@ -234,6 +235,7 @@ def test_twin_without_the_final_wait_batches_are_still_in_flight(late, monkeypat
     assert not all(arrived())
 
 
+@pytest.mark.slow
 def test_launches_and_dmas_of_a_long_hit_do_not_grow_with_the_layers(rig):
     """32,000 tokens, with the same bytes in each case, and an allocation for each segment."""
     counts, page_bytes = [], 1024 if rig.where == CPU else 256 << 10

@@ -60,6 +60,7 @@ def test_arc_keeps_what_was_used_twice_through_a_scan():
 
 
 @pytest.mark.parametrize(("shape", "blocks", "gain"), [("agents", 300, 1.2), ("loop", 1500, 2), ("recent", 1000, 0.95)])
+@pytest.mark.slow
 def test_adaptive_gains_where_there_is_a_pattern_and_holds_where_there_is_none(shape, blocks, gain):
     lru, arc, adaptive = rates(traffic.SHAPES[shape](2000, seed=1), blocks)
     assert adaptive > max(gain * max(lru, arc), 0.1)

@@ -43,6 +43,7 @@ def test_hits_do_not_depend_on_how_the_tables_are_cut(monkeypatch, policy):
 
 @pytest.mark.parametrize("policy", POLICIES)
 @pytest.mark.parametrize("retention", [Full(), Window(6)])
+@pytest.mark.slow
 def test_the_index_finds_exactly_the_pages_of_its_complete_chunks(policy, retention):
     layout, rng, saves = Layout([Group(retention, 1, [2048])]), random.Random(0), []
     manager = Manager(ram=30 * 4096, policy=POLICIES[policy], tiers=(), timeout=1, chunk_tokens=4)

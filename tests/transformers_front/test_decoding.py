@@ -18,6 +18,7 @@ MODES = {
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("family", KINDS)
+@pytest.mark.slow
 def test_modes(family, mode):
     model, prompt = tiny(family), text(70)
     cold = generate(model, prompt, new=14, **MODES[mode])
@@ -35,6 +36,7 @@ def test_modes(family, mode):
 
 @pytest.mark.parametrize("family", [*KINDS, "gpt2", "mamba2"])
 @pytest.mark.parametrize("options", [{}, {"num_beams": 2}], ids=["greedy", "beams"])
+@pytest.mark.slow
 def test_each_row_of_a_padded_batch_reuses_its_own_prefix(family, options):
     model, rows = tiny(family), [text(90, 1), text(37, 2), text(1, 3), text(50, 4), text(90, 1)]
     ids, mask = left_padded(*rows)

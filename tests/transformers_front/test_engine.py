@@ -57,6 +57,7 @@ def under_pressure(model, prompts, expected, size, memory, monkeypatch, toleranc
         *(slow(family, "pinning_fails") for family in KINDS),
     ],
 )
+@pytest.mark.slow
 def test_under_heavy_pressure_the_answers_are_those_of_generate(family, memory, monkeypatch, caplog):
     model, expected = reference(family)
     under_pressure(model, PROMPTS, expected, least_size(model, 48) * 3 // 2, memory, monkeypatch)

@@ -104,6 +104,7 @@ def front(request, disk):
     return front
 
 
+@pytest.mark.slow
 def test_an_interrupted_opening_leaves_nothing_behind(front):
     threads, opened = set(threading.enumerate()), []
     for point in count():

@@ -15,6 +15,7 @@ CASES = [
 
 
 @pytest.mark.parametrize(("family", "mode"), CASES)
+@pytest.mark.slow
 def test_attach(monkeypatch, tmp_path, family, mode):
     work, model, prompt = interpret(monkeypatch, mode), tiny(family), text(100)
     cold = generate(model, prompt)
@@ -43,6 +44,7 @@ def test_a_layered_load(monkeypatch, mode):
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("family", KINDS)
+@pytest.mark.slow
 def test_engine(monkeypatch, tmp_path, family, mode):
     work, model = interpret(monkeypatch, mode), tiny(family)
     prompts = [text(length, length)[0].tolist() for length in (70, 100)]

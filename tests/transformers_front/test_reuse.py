@@ -24,6 +24,7 @@ from tests.support.models import (
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.slow
 def test_a_repeat_and_a_next_turn_after_a_restart(family, disk):
     model, plain, prompt = tiny(family), tiny(family), text(100)
     with kvkeep.attach(model, disk=disk, chunk_tokens=32) as kept:
@@ -53,6 +54,7 @@ def test_a_repeat_and_a_next_turn_after_a_restart(family, disk):
 
 
 @pytest.mark.parametrize("family", KINDS)
+@pytest.mark.slow
 def test_lengths_around_a_page_a_chunk_and_a_window(family, disk):
     model, plain = tiny(family), tiny(family)
     with kvkeep.attach(model, disk=disk, ram=0, chunk_tokens=32):
