@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from kvkeep import SettingsError, Store
+from kvkeep import Hints, SettingsError, Store
 from kvkeep.settings import load_settings
 
 
@@ -41,6 +41,11 @@ def test_sizes_read_as_people_type_them(typed, size):
         ("disk_size", 0, "at least 1 MiB"),
         ("disk", "", "not a folder"),
         ("disk", 3, "not a folder"),
+        ("disk", "true", "which folder"),
+        ("disk", ["/a", "off"], "both a folder and off"),
+        ("disk", '["/a", "/b"', "JSON list"),
+        ("kv_shards", -2, "greater than 0"),
+        ("timeout", "2 fortnights", "not a duration"),
         ("policy", "fifo", "not one of lru"),
         ("chunk_tokens", 0, "greater than 0"),
         ("chunk_tokens", "many", "integer"),
@@ -53,12 +58,49 @@ def test_a_bad_value_names_the_setting_the_cause_and_an_example(name, value, cau
         load_settings(**{name: value})
 
 
-def test_an_unknown_setting_names_the_nearest(monkeypatch):
+def test_an_unknown_keyword_is_an_error_that_names_the_nearest():
     with pytest.raises(SettingsError, match=r"disksize: .* disk_size"):
         Store(disksize="1GiB")
+
+
+def test_an_unknown_variable_is_one_warning_that_names_the_nearest(monkeypatch, caplog):
+    usual = load_settings()
     monkeypatch.setenv("KVKEEP_TIMOUT", "1")
-    with pytest.raises(SettingsError, match=r"KVKEEP_TIMOUT: .* KVKEEP_TIMEOUT"):
-        Store()
+    assert load_settings() == load_settings() == usual
+    assert caplog.messages == ["Ignoring the variable 'KVKEEP_TIMOUT': no such setting. The nearest is KVKEEP_TIMEOUT."]
+
+
+@pytest.mark.parametrize("word", ["off", "False", "NONE", "0", "no", "null", "disabled", " off\r"])
+def test_words_for_off_switch_off_all_that_can_be(monkeypatch, word):
+    names = "ram", "ram_folder", "disk", "pool", "key_file", "kv_shards", "trace", "weights_id"
+    off = load_settings(ram=0, disk="off")
+    assert load_settings(**dict.fromkeys(names, word)) == load_settings(**dict.fromkeys(names, False)) == off
+    for name in names:
+        monkeypatch.setenv(f"KVKEEP_{name.upper()}", word)
+    assert load_settings() == off
+
+
+def test_an_environment_file_from_windows_reads_as_a_clean_one(monkeypatch):
+    clean = {"disk": "kv", "ram": "1GiB", "pool": "valkey://host:1", "timeout": "3", "chunk_tokens": "64", "trace": "t"}
+    expected = load_settings(**clean)
+    assert load_settings(**{name: f"{text}\r" for name, text in clean.items()}) == expected
+    for name, text in {**clean, "policy": ""}.items():
+        monkeypatch.setenv(f"KVKEEP_{name.upper()}", f"{text}\r")
+    assert load_settings() == expected
+
+
+@pytest.mark.parametrize(
+    ("typed", "seconds"),
+    [("90s", 90), ("1h", 3600), ("1D", 86400), ("250ms", 0.25), ("1h 30m", 5400), (" 1.5 min", 90), ("2", 2), (3, 3)],
+)
+def test_durations_read_as_people_type_them(typed, seconds):
+    assert load_settings(timeout=typed).timeout == Hints(keep_for=typed).keep_for == seconds
+
+
+@pytest.mark.parametrize("typed", ["8d", "-1s", "soon", "1y", "inf", "1s" * 50])
+def test_a_bad_duration_is_refused_as_a_hint(typed):
+    with pytest.raises(SettingsError, match=r"^keep_for: .*Example: 10m"):
+        Hints(keep_for=typed)
 
 
 @pytest.mark.parametrize("service", ["KVKEEP", "KVKEEP_POOL"])
@@ -84,8 +126,18 @@ def test_a_bad_variable_is_named(monkeypatch):
 
 
 def test_folders(tmp_path, monkeypatch):
-    assert load_settings().folder == tmp_path / "cache" / "kvkeep"
-    assert load_settings(disk="~/kv").folder == Path.home() / "kv"
-    assert load_settings(disk="OFF").folder is None
+    assert load_settings().folders == (tmp_path / "cache" / "kvkeep",)
+    assert load_settings(disk="~/kv").folders == (Path.home() / "kv",)
+    assert load_settings(disk="OFF").folders == ()
     monkeypatch.setenv("KVKEEP_DISK", "2024")
-    assert load_settings().folder == Path.cwd() / "2024"
+    assert load_settings().folders == (Path.cwd() / "2024",)
+
+
+def test_several_folders(monkeypatch):
+    both = Path("/a"), Path("/b")
+    assert load_settings(disk=["/a", Path("/b"), "/a/"]).folders == both
+    assert load_settings(disk=["/a"]) == load_settings(disk="/a")
+    for one in ("/a,/b", "/a:/b", "/[a]", Path("/none")):
+        assert load_settings(disk=one).folders == (Path(one),)
+    monkeypatch.setenv("KVKEEP_DISK", '["/a", "/b"]')
+    assert load_settings().folders == both

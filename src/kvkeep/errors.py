@@ -4,9 +4,11 @@ import contextlib
 from collections.abc import Iterator
 
 _EXTRAS = {
+    "cryptography": "encryption",
     "jax": "jax",
     "matplotlib": "plot",
     "mooncake": "mooncake",
+    "obstore": "s3",
     "redis": "valkey",
     "torch": "transformers",
     "transformers": "transformers",

@@ -1,6 +1,9 @@
 """The settings: one typed model behind keywords, flags and `KVKEEP_*` variables."""
 
 import difflib
+import functools
+import json
+import logging
 import os
 import re
 from pathlib import Path
@@ -18,26 +21,39 @@ from pydantic import (
     field_validator,
 )
 
+from kvkeep.core.durations import as_seconds
 from kvkeep.errors import SettingsError
 from kvkeep.eviction import DEFAULT_POLICY, POLICIES
 from kvkeep.host.limits import available_memory
 from kvkeep.host.pool_url import PoolUrl, parse_pool_url, without_passwords
 from kvkeep.host.sizes import parse_size
 
+log = logging.getLogger("kvkeep")
+
 MIN_DISK_SIZE = 1 << 20
 
 _CHOICES = {"policy": tuple(POLICIES), "copier": ("auto", "kernel", "torch")}
+_OFF = ("off", "false", "no", "none", "null", "disabled", "0")
+_ON = ("on", "true", "yes", "enabled")
 _PREFIX = "KVKEEP_"
 _SERVICE_LINK = re.compile(r"\w+_(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT(_\d+_(TCP|UDP|SCTP)\w*)?)")
 """Kubernetes sets these in every pod of a namespace that has a service whose name starts with kvkeep."""
 
 
-def _is_word(value: object, word: str) -> bool:
-    return isinstance(value, str) and value.strip().lower() == word
+def _is_word(value: object, *words: str) -> bool:
+    return isinstance(value, str) and value.strip().lower() in words
+
+
+def _is_off(value: object) -> bool:
+    return (isinstance(value, int) and not value) or _is_word(value, *_OFF)
 
 
 def _size(value: object) -> int | None:
     return None if _is_word(value, "auto") else parse_size(value)
+
+
+def _ram(value: object) -> int | None:
+    return 0 if _is_off(value) else _size(value)
 
 
 def _cap(value: object) -> int | None:
@@ -51,30 +67,52 @@ def _count(value: object) -> object:
     return None if _is_word(value, "auto") else value
 
 
+def _shards(value: object) -> object:
+    if value is True:
+        raise ValueError("True is not a number")
+    return None if _is_off(value) else value
+
+
 def _path(value: object, kind: str) -> Path:
     if not isinstance(value, str | os.PathLike) or not os.fspath(value).strip() or "\0" in os.fspath(value):
         raise ValueError(f"{value!r} is not a {kind}")
+    if _is_word(value, *_ON):
+        raise ValueError(f"{value!r} does not say which {kind}")
     if "://" in os.fspath(value):
         raise ValueError(f"it is a URL, not a {kind}; a pool's URL belongs in the pool setting")
-    return Path(os.path.abspath(os.path.expanduser(value)))
+    return Path(os.path.abspath(os.path.expanduser(value.rstrip("\r\n") if isinstance(value, str) else value)))
 
 
 def _file(value: object) -> Path | None:
-    return None if value is False or _is_word(value, "off") else _path(value, "file")
+    return None if _is_off(value) else _path(value, "file")
 
 
-def _folder(value: object) -> Path | Literal["off"]:
-    return "off" if value is False or _is_word(value, "off") else _path(value, "folder")
+def _folder(value: object) -> Path | None:
+    return None if _is_off(value) else _path(value, "folder")
+
+
+def _folders(value: object) -> Path | tuple[Path, ...] | Literal["off"]:
+    """One folder, or a list of them. In a text, such as a variable, the list is JSON."""
+    if isinstance(value, str) and re.match(r'\s*\[\s*"', value):
+        try:
+            value = json.loads(value)
+        except (json.JSONDecodeError, RecursionError):
+            raise ValueError(f"{value!r:.200} is not a JSON list of folders") from None
+    listed = [_folder(each) for each in (value if isinstance(value, list | tuple) else [value])]
+    folders = tuple(dict.fromkeys(filter(None, listed)))
+    if folders and None in listed:
+        raise ValueError("it has both a folder and off")
+    return folders if len(folders) > 1 else folders[0] if folders else "off"
 
 
 def _pool(value: object) -> PoolUrl | None:
     if isinstance(value, PoolUrl):
         return value
-    return None if value is False or _is_word(value, "off") else parse_pool_url(value)
+    return None if _is_off(value) else parse_pool_url(value)
 
 
 def _name(value: object) -> str | None:
-    if value is False or _is_word(value, "off") or _is_word(value, "none") or _is_word(value, "auto"):
+    if _is_off(value) or _is_word(value, "auto"):
         return None
     if type(value) not in (str, int) or not str(value).strip() or not str(value).isprintable():
         raise ValueError(f"{value!r} is not a name")
@@ -86,25 +124,43 @@ class Settings(BaseModel):
 
     model_config = ConfigDict(frozen=True, hide_input_in_errors=True)
 
-    ram: Annotated[int | None, BeforeValidator(_size)] = Field(
+    ram: Annotated[int | None, BeforeValidator(_ram)] = Field(
         None,
         description="Size of the RAM tier; 0 for none. auto: a quarter of the available memory.",
         examples=["8GiB"],
     )
-    disk: Annotated[Path | Literal["off"] | None, BeforeValidator(_folder)] = Field(
+    ram_folder: Annotated[Path | None, BeforeValidator(_folder)] = Field(
         None,
-        description="Folder of the disk tier; off for none. Default: your cache folder; off under vLLM.",
+        description="A folder in memory. All processes that name it share one RAM tier. Default: off.",
+        examples=["/dev/shm/kvkeep"],
+    )
+    disk: Annotated[Path | tuple[Path, ...] | Literal["off"] | None, PlainValidator(_folders)] = Field(
+        None,
+        description="Disk folder, once for each drive; off for none. Default: your cache folder; off under vLLM.",
         examples=["~/kv"],
     )
     disk_size: Annotated[int | None, BeforeValidator(_cap)] = Field(
         None,
-        description="Cap on that folder. auto: the cap it has, else a tenth of the free space.",
+        description="Cap on each such folder. auto: the cap it has, else a tenth of the free space.",
         examples=["20GiB"],
     )
     pool: Annotated[PoolUrl | None, PlainValidator(_pool)] = Field(
         None,
-        description="URL of a Valkey, Redis or Mooncake store that machines share. Default: off.",
+        description="URL of a Valkey, Redis, Mooncake, S3 or file store that machines share. Default: off.",
         examples=["valkey://host:6379"],
+    )
+    key_file: Annotated[Path | None, BeforeValidator(_file)] = Field(
+        None,
+        description="Encrypt all KV that leaves memory with the key in this file, from `kvkeep keygen`. Default: off.",
+        examples=["/run/secrets/kvkeep"],
+    )
+    kv_shards: Annotated[int | None, BeforeValidator(_shards)] = Field(
+        None,
+        gt=0,
+        le=1024,
+        description="Cut records into N shares of the KV heads, for all tensor-parallel sizes that divide N. "
+        "Default: off.",
+        examples=["8"],
     )
     policy: str = Field(
         DEFAULT_POLICY, description=f"Eviction: {', '.join(POLICIES)}. Default: {DEFAULT_POLICY}.", examples=["lru"]
@@ -116,8 +172,8 @@ class Settings(BaseModel):
         description="Tokens in a full chunk. auto: 64 to 4,096, aiming at 8 MiB.",
         examples=["256"],
     )
-    timeout: float = Field(
-        2.0, gt=0, le=86400, description="Seconds that a request waits for the tiers. Default: 2.", examples=["2"]
+    timeout: Annotated[float, BeforeValidator(as_seconds)] = Field(
+        2.0, gt=0, le=86400, description="How long a request waits for the tiers. Default: 2s.", examples=["2s"]
     )
     copier: str = Field(
         "auto",
@@ -147,16 +203,27 @@ class Settings(BaseModel):
         return available_memory() // 4 if self.ram is None else self.ram
 
     @property
+    def folders(self) -> tuple[Path, ...]:
+        """The folders of the disk tier; none if it is off."""
+        if isinstance(self.disk, tuple):
+            return self.disk
+        return () if self.disk == "off" else (self.disk or platformdirs.user_cache_path("kvkeep"),)
+
+    @property
     def folder(self) -> Path | None:
-        """The folder of the disk tier, if there is one."""
-        return None if self.disk == "off" else self.disk or platformdirs.user_cache_path("kvkeep")
+        """The first folder of the disk tier, if there is one."""
+        return next(iter(self.folders), None)
 
 
 def load_settings(**explicit: Any) -> Settings:
     """Combine explicit values with the environment. None means not given."""
-    _refuse_unknown(list(explicit), list(Settings.model_fields))
+    for name in explicit:
+        if name not in Settings.model_fields:
+            raise SettingsError(f"{name}: no such setting. The nearest is {_nearest(name)}")
     variables = _variables()
-    _refuse_unknown(list(variables), [_PREFIX + name.upper() for name in Settings.model_fields])
+    for name in variables:
+        if name.removeprefix(_PREFIX).lower() not in Settings.model_fields:
+            _warn_of_unknown(name)
     return _validate(explicit, variables)
 
 
@@ -167,8 +234,9 @@ def load_copier(explicit: str | None) -> str:
 
 
 def _variables() -> dict[str, str]:
+    """kvkeep's variables, without the line ends that an environment file from Windows leaves on them."""
     variables = {name.upper(): text for name, text in os.environ.items() if name.upper().startswith(_PREFIX)}
-    return {name: text for name, text in variables.items() if not _SERVICE_LINK.fullmatch(name)}
+    return {name: text.rstrip("\r\n") for name, text in variables.items() if not _SERVICE_LINK.fullmatch(name)}
 
 
 def _validate(explicit: dict[str, Any], variables: dict[str, str]) -> Settings:
@@ -185,8 +253,12 @@ def _validate(explicit: dict[str, Any], variables: dict[str, str]) -> Settings:
         raise SettingsError(f"{source}: {without_passwords(str(cause))}. Example: {example}") from None
 
 
-def _refuse_unknown(names: list[str], known: list[str]) -> None:
-    for name in names:
-        if name not in known:
-            nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
-            raise SettingsError(f"{name}: no such setting. The nearest is {nearest}")
+@functools.cache
+def _warn_of_unknown(variable: str) -> None:
+    """Once for each. An image or a chart may set variables such as KVKEEP_VERSION for its own use."""
+    nearest = _nearest(variable.removeprefix(_PREFIX).lower())
+    log.warning("Ignoring the variable %r: no such setting. The nearest is %s.", variable, _PREFIX + nearest.upper())
+
+
+def _nearest(name: str) -> str:
+    return difflib.get_close_matches(name, Settings.model_fields, n=1, cutoff=0)[0]

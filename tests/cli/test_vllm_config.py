@@ -23,6 +23,9 @@ def test_it_prints_the_whole_configuration_with_no_disk_by_default():
         "kv_connector_extra_config": {
             "role": "kv_both",
             "ram": "auto",
+            "ram_folder": "off",
+            "key_file": "off",
+            "kv_shards": "off",
             "disk": "off",
             "disk_size": "auto",
             "pool": "off",
@@ -58,9 +61,9 @@ def test_the_server_reads_back_what_was_given_whatever_its_environment(monkeypat
         (["--with", "{'kv_connector': 1}"], "not JSON"),
     ],
 )
-def test_a_mistake_prints_no_configuration(arguments, cause):
+def test_a_mistake_prints_a_value_that_is_no_configuration(arguments, cause):
     done = vllm_config(*arguments)
-    assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (2, "", 1)
+    assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (2, "kvkeep-vllm-config-failed\n", 1)
     assert cause in done.stderr
 
 

@@ -43,6 +43,6 @@ if shared:
     Path(sysconfig.get_path("purelib"), "shared.pth").write_text(paths)
     install_vllm(version)  # pip removes nothing outside its own environment. It puts other versions in front.
 else:
-    install_vllm(version, "pytest", "pytest-timeout", "hypothesis", "--editable", ".[valkey]")
+    install_vllm(version, "pytest", "pytest-timeout", "hypothesis", "--editable", ".[valkey,s3,encryption]")
     pip("uninstall", "--yes", "triton")  # vLLM 0.33 would take its presence for working kernels.
     install("--no-deps", "--upgrade", "--target", f"{sys.prefix}/triton", TRITON)  # For the copy kernel's tests.

@@ -9,13 +9,17 @@ import typer
 
 from kvkeep.cli.batch import batch
 from kvkeep.cli.bench import bench
-from kvkeep.cli.console import LogHandler, MistakeError
+from kvkeep.cli.console import LogHandler, MistakeError, printable
 from kvkeep.cli.flags import with_settings
 from kvkeep.cli.operate import clear, doctor, status, verify
 from kvkeep.cli.plan import plan
 from kvkeep.cli.run import run
 from kvkeep.errors import SettingsError
 from kvkeep.host.pool_url import without_passwords
+
+_REFUSED = "kvkeep-vllm-config-failed"
+"""What `vllm-config` prints after a mistake. Inside `$(...)` the shell ignores its exit status, and vLLM
+would take an empty value for no configuration."""
 
 
 @with_settings()
@@ -39,13 +43,31 @@ def vllm_config(
     print(json.dumps(own if other is None else combine(other, own)))
 
 
-app = typer.Typer(add_completion=False, no_args_is_help=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 for command in (run, batch, vllm_config, plan, bench, status, verify, clear, doctor):
     app.command()(command)
 
 
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        print("kvkeep", version("kvkeep"))
+        raise typer.Exit
+
+
 @app.callback()
-def kvkeep() -> None:
+def kvkeep(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
     """Compute a prompt's KV cache once, and keep it in RAM, on disk and in a shared pool for later requests."""
 
 
@@ -60,5 +82,7 @@ def main() -> None:
         message = str(error)
     except typer.TyperException as error:
         message = f"{error.format_message()} See kvkeep --help."
-    print("kvkeep:", " ".join(without_passwords(message).split()), file=sys.stderr)
+    print("kvkeep:", printable(" ".join(without_passwords(message).split())), file=sys.stderr)
+    if sys.argv[1:2] == ["vllm-config"]:
+        print(_REFUSED)
     sys.exit(2)

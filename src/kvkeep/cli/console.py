@@ -26,6 +26,11 @@ class MistakeError(Exception):
     """A user's mistake. The command prints its message as one line, and exits with status 2."""
 
 
+def printable(text: str) -> str:
+    """Escape control characters, which a user's path or label must not send to the terminal."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
 def write(text: str) -> None:
     """Print results."""
     encoding = getattr(sys.stdout, "encoding", "utf-8")  # There is no stream if the shell closed it.
@@ -42,7 +47,7 @@ class LogHandler(logging.Handler):
     """Prints log messages on standard error, above any progress bar."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        stderr.print(f"kvkeep: {self.format(record)}")
+        stderr.print("kvkeep:", "\n".join(map(printable, self.format(record).split("\n"))))
 
 
 class ProgressMeter(Closing):

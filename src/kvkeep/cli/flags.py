@@ -18,12 +18,15 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 _METAVARS = {
     "ram": "SIZE",
+    "ram_folder": "FOLDER",
     "disk": "FOLDER",
     "disk_size": "SIZE",
     "pool": "URL",
+    "key_file": "FILE",
+    "kv_shards": "N",
     "policy": "NAME",
     "chunk_tokens": "N",
-    "timeout": "SECONDS",
+    "timeout": "DURATION",
     "copier": "NAME",
     "trace": "FILE",
     "weights_id": "NAME",
@@ -41,6 +44,8 @@ def with_settings(*names: str) -> Callable[[Command], Command]:
         @functools.wraps(command)
         def checked(**arguments: Any) -> None:
             settings = {name: arguments.pop(name) for name in names}
+            if "disk" in settings:
+                settings["disk"] = _one_or_all(settings["disk"])
             load_settings(**settings)
             command(settings=settings, **arguments)
 
@@ -55,7 +60,11 @@ def with_settings(*names: str) -> Callable[[Command], Command]:
     return decorate
 
 
+def _one_or_all(values: list[str] | None) -> str | list[str] | None:
+    return values[0] if values and len(values) == 1 else values or None
+
+
 def _flag(name: str) -> inspect.Parameter:
     option = typer.Option(help=Settings.model_fields[name].description, metavar=_METAVARS[name], show_default=False)
-    annotation = Annotated[str | None, option]
+    annotation = Annotated[list[str] | None, option] if name == "disk" else Annotated[str | None, option]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)

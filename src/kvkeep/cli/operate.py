@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from kvkeep import operations
-from kvkeep.cli.console import MistakeError, ProgressMeter, stderr, write
+from kvkeep.cli.console import MistakeError, ProgressMeter, printable, stderr, write
 from kvkeep.cli.flags import Json, with_settings
 from kvkeep.host.sizes import format_size
 
@@ -62,7 +62,7 @@ def clear(
 
     def confirm(folder: str, chunks: int) -> bool:
         meter.close()
-        what = _printable(f"{_chunks(chunks)} from {folder}")
+        what = printable(f"{_chunks(chunks)} from {folder}")
         if not os.isatty(0):
             raise MistakeError(f"this would remove {what}, and there is no terminal to ask on. Add --yes")
         stderr.print(f"Remove {what}? [y/N] ", end="")
@@ -93,12 +93,7 @@ def doctor(settings: dict[str, Any], as_json: Json = False) -> None:
 
 
 def _show(fields: dict[str, Any], lines: list[str], as_json: bool) -> None:
-    write("".join(f"{line}\n" for line in ([json.dumps(fields)] if as_json else map(_printable, lines))))
-
-
-def _printable(text: str) -> str:
-    """Escape control characters, which a model's label or a folder's name must not send to the terminal."""
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+    write("".join(f"{line}\n" for line in ([json.dumps(fields)] if as_json else map(printable, lines))))
 
 
 def _chunks(count: int) -> str:

@@ -5,19 +5,23 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Annotated, Any
 
-from pydantic import Field, PositiveInt, TypeAdapter, ValidationError
+from pydantic import BeforeValidator, Field, PositiveInt, TypeAdapter, ValidationError
 
+from kvkeep.core.durations import as_seconds
 from kvkeep.errors import SettingsError
 
 DEFAULT_PRIORITY, MAX_PRIORITY = 50, 100
 MAX_KEEP_SECONDS = 7 * 86400
 
-_Seconds = Annotated[int | float, Field(ge=0, le=MAX_KEEP_SECONDS)]
+_Seconds = Annotated[int | float, Field(ge=0, le=MAX_KEEP_SECONDS), BeforeValidator(as_seconds)]
 _Priority = Annotated[int, Field(ge=0, le=MAX_PRIORITY)]
 _RULES: dict[str, tuple[TypeAdapter[Any], str]] = {
     "save": (TypeAdapter(bool), "true or false. Example: true"),
     "last_turn": (TypeAdapter(bool), "true or false. Example: true"),
-    "keep_for": (TypeAdapter(_Seconds), f"a number of seconds from 0 to {MAX_KEEP_SECONDS}. Example: 600"),
+    "keep_for": (
+        TypeAdapter(_Seconds),
+        f"a number of seconds from 0 to {MAX_KEEP_SECONDS}, or such a duration. Example: 10m",
+    ),
     "keep_tokens": (TypeAdapter(PositiveInt | None), "a count. Example: 2048"),
     "priority": (TypeAdapter(_Priority), f"an integer from 0 to {MAX_PRIORITY}. Example: 80"),
 }
@@ -30,7 +34,7 @@ class Hints:
     save: bool = True
     """False stores none of its KV. It still reuses what is there."""
     keep_for: float = 0
-    """Seconds for which its chunks are evicted only after all chunks without this hint."""
+    """Seconds for which its chunks are evicted only after all chunks without this hint. `"1h"` reads as 3600."""
     keep_tokens: int | None = None
     """Limits `keep_for` to the chunks of this many leading tokens."""
     last_turn: bool = False

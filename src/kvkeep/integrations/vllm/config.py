@@ -51,7 +51,7 @@ def warn_of_embeddings(config: Any) -> None:
 def check_role(role: str, settings: Settings) -> None:
     if role not in _ROLES:
         raise SettingsError(f"role: {role!r} is not kv_both, kv_producer or kv_consumer")
-    if role != "kv_both" and settings.pool is None and settings.folder is None:
+    if role != "kv_both" and settings.pool is None and not settings.folders:
         raise SettingsError(f"pool: a {role} needs one to hand KV over. Example: valkey://host:6379")
 
 
@@ -66,10 +66,14 @@ def transfer_config(role: str = "kv_both", **explicit: Any) -> dict[str, Any]:
     """The value for `--kv-transfer-config`. It holds every setting, so the server's environment changes none."""
     settings = vllm_settings(**explicit)
     check_role(role, settings)
-    if settings.folder is not None and settings.folder.is_file():
-        raise SettingsError(f"disk: {settings.folder} is not a folder. Example: /mnt/nvme/kv")
-    texts = {"disk": str(settings.disk), "pool": _loggable(settings.pool), "trace": str(settings.trace or "off")}
-    texts["weights_id"] = settings.weights_id or "off"
+    for folder in settings.folders:
+        if folder.is_file():
+            raise SettingsError(f"disk: {folder} is not a folder. Example: /mnt/nvme/kv")
+    texts: dict[str, object] = {
+        name: str(getattr(settings, name) or "off") for name in ("ram_folder", "key_file", "trace", "weights_id")
+    }
+    texts["disk"] = list(map(str, settings.disk)) if isinstance(settings.disk, tuple) else str(settings.disk)
+    texts |= {"pool": _loggable(settings.pool), "kv_shards": settings.kv_shards or "off"}
     values = {name: "auto" if value is None else value for name, value in dict(settings, **texts).items()}
     # A bare number below 1 MiB would be refused as a size.
     values.update({name: f"{values[name]}B" for name in ("ram", "disk_size") if values[name] not in ("auto", 0)})
