@@ -22,6 +22,7 @@ class _Format(NamedTuple):
 
 
 FORMATS = {
+    "float64": _Format(8, 0x7FF0 << 48, (0x7FF0 << 48) + 1),
     "float32": _Format(4, 0x7F800000, 0x7F800001),
     "bfloat16": _Format(2, 0x7F80, 0x7F81),
     "float16": _Format(2, 0x7C00, 0x7C01),
