@@ -12,6 +12,7 @@ from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 from kvkeep.host.sizes import parse_size
 
 _PORTS = {"valkey": 6379, "valkeys": 6379, "redis": 6379, "rediss": 6379, "mooncake": 50051}
+OBJECT_SCHEMES = "s3", "file"
 _ADDRESS = re.compile(r"(?:\[([0-9a-f:.]+)\]|(\w[\w-]{0,62}(?:\.\w[\w-]{0,62})*\.?))(?::(\d{1,5}))?", re.ASCII | re.I)
 """`urlsplit` reads one server only, does not check its name, and refuses an IPv4 address in brackets."""
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
@@ -29,7 +30,7 @@ class Address(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class PoolUrl:
-    """A parsed pool URL. It prints as its scheme and servers alone, so that no password reaches a log."""
+    """A parsed pool URL. It prints as its scheme and place alone, so that no password reaches a log."""
 
     text: str
     scheme: str
@@ -38,12 +39,17 @@ class PoolUrl:
     password: bytes = b""
     database: int = 0
     options: Mapping[str, Any] = field(default_factory=dict)
+    bucket: str = ""
+    path: str = ""
+    """The prefix in an S3 bucket, with no slash at either end, or the folder of a `file` pool."""
 
     @property
     def uses_tls(self) -> bool:
         return self.scheme in ("valkeys", "rediss")
 
     def __repr__(self) -> str:
+        if self.scheme in OBJECT_SCHEMES:
+            return f"{self.scheme}://{self.bucket}/{quote(self.path.lstrip('/'))}"
         return f"{self.scheme}://{','.join(map(str, self.servers))}"
 
 
@@ -54,6 +60,15 @@ def _seconds(text: str) -> int:
 
 _Path = Annotated[str | None, Field(pattern=r"^[^\x00]+$", description="a file's path")]
 _Word = Annotated[str | None, Field(pattern=r"^[!-~]+$", description="one word")]
+
+
+class _S3Options(BaseModel, defer_build=True):
+    endpoint: str = Field(
+        "",
+        pattern=r"^(?i:https?)://([\w.-]+|\[[0-9a-fA-F:.]+\])(:[0-9]{1,5})?(/[\w.~/-]*)?$",
+        description="a URL such as https://HOST:PORT, with no credentials",
+    )
+    region: str = Field("", pattern=r"^[\w-]{1,64}$", description="a name such as eu-west-1")
 
 
 class _Options(BaseModel, defer_build=True):
@@ -94,8 +109,10 @@ def parse_pool_url(text: object) -> PoolUrl:
         raise ValueError("it must be a URL, with no control characters")
     scheme, _, rest = text.strip().partition("://")
     scheme = scheme.lower()
+    if scheme in OBJECT_SCHEMES:
+        return (_s3_url if scheme == "s3" else _file_url)(text.strip(), rest)
     if scheme not in _PORTS:
-        raise ValueError(f"it must start with {', '.join(name + '://' for name in _PORTS)}")
+        raise ValueError(f"it must start with {', '.join(name + '://' for name in (*_PORTS, *OBJECT_SCHEMES))}")
     credentials, _, rest = rest.rpartition("@")
     if re.search(r"[?&]\w+=", credentials):
         raise ValueError(
@@ -120,6 +137,31 @@ def parse_pool_url(text: object) -> PoolUrl:
     return url
 
 
+def _s3_url(text: str, rest: str) -> PoolUrl:
+    if "@" in rest:
+        raise ValueError("an S3 URL holds no credentials. They come from AWS_ACCESS_KEY_ID and the other AWS sources")
+    place, _, query = rest.partition("?")
+    bucket, _, prefix = place.partition("/")
+    if not re.fullmatch(r"[A-Za-z0-9][\w.-]{1,254}", bucket, re.ASCII):
+        raise ValueError("s3:// must be followed by a bucket's name. Another vendor's address goes in ?endpoint=URL")
+    steps = list(filter(None, unquote(prefix).split("/")))
+    if len(prefix) > 512 or not all(re.fullmatch(r"(?!\.+$)[\w.=-]+", step, re.ASCII) for step in steps):
+        raise ValueError("the prefix after the bucket must be up to 512 letters, digits and . = / - _")
+    options = _options(quote(query, safe="&="), _S3Options)
+    return PoolUrl(text, "s3", (), options=options, bucket=bucket, path="/".join(steps))
+
+
+def _file_url(text: str, rest: str) -> PoolUrl:
+    host, slash, folder = rest.partition("/")
+    if host.lower() not in ("", "localhost") or not slash:
+        raise ValueError("a folder's URL has three slashes and the whole path, as in file:///mnt/shared/kv")
+    if "?" in folder:
+        raise ValueError("a folder's URL takes no options. Write a ? in its name as %3F")
+    if not folder.strip("/") or not unquote(folder).isprintable():
+        raise ValueError("it must name a folder below the root, with no control characters")
+    return PoolUrl(text, "file", (), path="/" + unquote(folder).strip("/"))
+
+
 def _address(text: str, default_port: int) -> Address:
     match = _ADDRESS.fullmatch(text)
     port = int(match[3] or default_port) if match else 0
@@ -128,7 +170,7 @@ def _address(text: str, default_port: int) -> Address:
     return Address(match[1] or match[2], port)
 
 
-def _options(query: str, model: type[_Options]) -> dict[str, Any]:
+def _options(query: str, model: type[BaseModel]) -> dict[str, Any]:
     """The options that the URL gives, checked and converted."""
     given: dict[str, str] = {}
     for name, value in parse_qsl(query, keep_blank_values=True):
