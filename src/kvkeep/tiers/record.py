@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -57,10 +57,17 @@ class Header:
     keys: tuple[Key, ...]
     size: int
     model: str = ""
+    nonce: bytes = b""
+    tag: bytes = b""
+    """These two are the cipher's, and only a sealed record has them."""
 
     @cached_property
     def name(self) -> bytes:
         return digest(self.part, self.keys[0], self.keys[-1])[:16]
+
+
+Decoder = Callable[["Bytes"], tuple[Header, "Bytes"]]
+"""Verifies a whole record, as `decode` does. It may change the record's memory."""
 
 
 def encode(header: Header, payload: Bytes) -> bytes:
@@ -75,6 +82,13 @@ def head_length(header: Header) -> int:
     return len(_blank_head(header))
 
 
+def associated_data(header: Header, head: bytes | None = None) -> bytes:
+    """What a sealed record's tag covers besides the chunk: its `head` as stored, with the checksum and tag zeroed."""
+    blank = _blank_head(header) if head is None else bytearray(head)
+    blank[_CHECKSUM] = _BLANK
+    return bytes(blank).replace(b'"tag":"%b"' % header.tag.hex().encode(), b'"tag":"%b"' % _BLANK, 1)
+
+
 def _blank_head(header: Header) -> bytearray:
     padding = _tensor(header.size, aligned(header.size))
     metadata = {
@@ -84,6 +98,8 @@ def _blank_head(header: Header) -> bytearray:
         "part": header.part,
         "keys": b"".join(header.keys).hex(),
     }
+    if header.nonce:
+        metadata |= {"nonce": header.nonce.hex(), "tag": header.tag.hex()}
     fields = {"__metadata__": metadata, "kv": _tensor(0, header.size), "padding": padding}
     text = json.dumps(fields, separators=(",", ":")).encode()
     text = text.ljust(aligned(_LENGTH_BYTES + len(text)) - _LENGTH_BYTES)
@@ -135,13 +151,14 @@ def parse(head: bytes) -> Header:
             raise NewerFormatError(f"it has format {version}, and this kvkeep reads format {FORMAT}")
         part, model, size = metadata["part"], metadata["model"], fields["kv"]["shape"][0]
         joined = bytes.fromhex(metadata["keys"])
+        nonce, tag = bytes.fromhex(metadata.get("nonce", "")), bytes.fromhex(metadata.get("tag", ""))
     except (ValueError, LookupError, TypeError, OverflowError, RecursionError) as error:
         raise RecordError(f"its header is unreadable ({type(error).__name__})") from None
     well_formed = isinstance(part, str) and isinstance(model, str) and type(size) is int and size > 0
     if not well_formed or version != FORMAT or not joined or len(joined) % _KEY_BYTES or len(head) % ALIGN:
         raise RecordError("its header is malformed")
     keys = tuple(Key(joined[at : at + _KEY_BYTES]) for at in range(0, len(joined), _KEY_BYTES))
-    return Header(part, keys, size, model)
+    return Header(part, keys, size, model, nonce=nonce, tag=tag)
 
 
 def _tensor(start: int, stop: int) -> dict[str, object]:

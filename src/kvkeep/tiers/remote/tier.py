@@ -16,7 +16,7 @@ from kvkeep.core.keys import Key, digest
 from kvkeep.eviction.policy import Use
 from kvkeep.host.memory import Bytes
 from kvkeep.tiers.base import Pages, Ref, Written
-from kvkeep.tiers.record import FORMAT, Header, MissingRecordError, RecordError, decode, encode
+from kvkeep.tiers.record import FORMAT, Decoder, Header, MissingRecordError, RecordError, decode, encode
 from kvkeep.tiers.remote.backend import Backend
 from kvkeep.tiers.remote.monitor import Monitor
 
@@ -73,7 +73,7 @@ class PoolTier:
         pointers = [list(itertools.islice(rest, len(keys))) for _, keys in runs]
         return [_cover(keys, run, kept) for (_, keys), run in zip(runs, pointers, strict=True)]
 
-    def read(self, ref: Ref, buffer: Bytes) -> tuple[Header, Bytes]:
+    def read(self, ref: Ref, buffer: Bytes, decode: Decoder = decode) -> tuple[Header, Bytes]:
         name = self._record_name(ref.name)
         try:
             header, chunk = decode(buffer[: self.backend.get_into(name, buffer)])
