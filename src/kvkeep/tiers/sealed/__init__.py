@@ -1,0 +1,1 @@
+"""Encryption of all that leaves memory. docs/encryption.md describes it."""

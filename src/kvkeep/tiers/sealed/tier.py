@@ -1,0 +1,77 @@
+"""A tier around another, which then sees only blinded keys and ciphertext.
+
+write: RAM extent --encrypt--> staging --> inner tier
+read:  inner tier --> staging --decrypt--> the caller's buffer, which is used only once the tag is right
+"""
+
+import time
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any, cast
+
+from kvkeep.core.cover import Piece
+from kvkeep.eviction.policy import Use
+from kvkeep.host.memory import Bytes, Pinning
+from kvkeep.tiers.base import MetadataTier, Pages, Ref, Tier, Written
+from kvkeep.tiers.record import Header
+from kvkeep.tiers.sealed.cipher import Cipher
+from kvkeep.tiers.staging import Staging
+
+_STAGING_SECONDS = 600.0
+"""Staging is held only by the inner tier's calls, so a wait for it ends when they do."""
+
+
+class SealedTier:
+    """The inner tier drops a forged record as it does a damaged one, so the next save puts the real one there."""
+
+    def __init__(self, inner: Tier, cipher: Cipher) -> None:
+        self.inner = inner
+        self.name, self.threads = inner.name, inner.threads
+        self.is_shared, self.keeps_metadata = inner.is_shared, inner.keeps_metadata
+        self._cipher = cipher
+        self._reads, self._writes = Staging(Pinning()), Staging(Pinning())
+
+    @property
+    def is_degraded(self) -> bool:
+        return self.inner.is_degraded
+
+    def locate(self, runs: Sequence[Pages]) -> list[list[Piece[Ref]]]:
+        part, keys = self._cipher.blind_part, self._cipher.blind_keys
+        return self.inner.locate([run._replace(part=part(run.part), keys=keys(run.keys)) for run in runs])
+
+    def read(self, ref: Ref, buffer: Bytes) -> tuple[Header, Bytes]:
+        with _borrow(self._reads, len(buffer)) as sealed:
+            header, chunk = self.inner.read(ref, sealed, partial(self._cipher.decode, into=buffer))
+        return self._cipher.unblind(header), chunk
+
+    def refresh(self, chunks: Sequence[Header], use: Use | None = None) -> list[Any]:
+        return self.inner.refresh(list(map(self._cipher.blind, chunks)), use and self._blind_use(use))
+
+    def write(self, header: Header, payload: Bytes, score: Any) -> Written:
+        with _borrow(self._writes, len(payload)) as sealed:
+            return self.inner.write(self._cipher.seal(header, payload, sealed), sealed, score)
+
+    def recall(self, name: str) -> str | None:
+        text = cast("MetadataTier", self.inner).recall(self._cipher.blind_name(name))
+        return None if text is None else self._cipher.open_text(name, text)
+
+    def remember(self, name: str, text: str) -> None:
+        cast("MetadataTier", self.inner).remember(self._cipher.blind_name(name), self._cipher.seal_text(name, text))
+
+    def close(self) -> None:
+        self.inner.close()
+        self._reads.close()
+        self._writes.close()
+
+    def _blind_use(self, use: Use) -> Use:
+        blind = self._cipher.blind_keys
+        parents = iter(blind([parent for parent in use.parents if parent]))
+        return use._replace(
+            chain=use.chain and blind(cast("Sequence[bytes]", use.chain)),
+            parents=[parent and next(parents) for parent in use.parents],
+        )
+
+
+def _borrow(staging: Staging, size: int) -> AbstractContextManager[Bytes]:
+    return staging.borrow(size, None, time.monotonic() + _STAGING_SECONDS)
