@@ -51,7 +51,7 @@ def warn_of_embeddings(config: Any) -> None:
 def check_role(role: str, settings: Settings) -> None:
     if role not in _ROLES:
         raise SettingsError(f"role: {role!r} is not kv_both, kv_producer or kv_consumer")
-    if role != "kv_both" and settings.pool is None and not settings.folders:
+    if role != "kv_both" and not (settings.pool or settings.folders or settings.ram_folder):
         raise SettingsError(f"pool: a {role} needs one to hand KV over. Example: valkey://host:6379")
 
 

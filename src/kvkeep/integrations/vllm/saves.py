@@ -58,7 +58,7 @@ class Saver:
         events = config.kv_events_config
         self.publisher = None
         if events is not None and events.enable_kv_cache_events:
-            self.publisher = Publisher(manager, layout, groups.numbers, kv_cache.block_pool)
+            self.publisher = Publisher(manager, layout, groups.sources, kv_cache.block_pool)
 
     @property
     def frees_blocks_soon(self) -> bool:
@@ -135,5 +135,6 @@ class Saver:
             if self._awaits_logits:
                 self._held.append(_Held(self._step + self._steps_in_flight, state, job.id))
         if save.sources:
-            self.leases.take(save.id, [number for source in save.sources for number in source.pages])
+            numbers = (number for source in save.sources for number in source.pages)
+            self.leases.take(save.id, [*dict.fromkeys(numbers)])  # Several shares may come from one block.
         return save
