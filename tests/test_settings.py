@@ -44,6 +44,7 @@ def test_sizes_read_as_people_type_them(typed, size):
         ("disk", "true", "which folder"),
         ("disk", ["/a", "off"], "both a folder and off"),
         ("disk", '["/a", "/b"', "JSON list"),
+        ("key_file", "ab" * 32, "not be the key itself"),
         ("kv_shards", -2, "greater than 0"),
         ("timeout", "2 fortnights", "not a duration"),
         ("policy", "fifo", "not one of lru"),

@@ -4,10 +4,10 @@ import contextlib
 from collections.abc import Iterator
 
 _EXTRAS = {
+    "botocore": "s3",
     "cryptography": "encryption",
     "jax": "jax",
     "matplotlib": "plot",
-    "mooncake": "mooncake",
     "obstore": "s3",
     "redis": "valkey",
     "torch": "transformers",

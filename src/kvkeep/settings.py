@@ -87,6 +87,12 @@ def _file(value: object) -> Path | None:
     return None if _is_off(value) else _path(value, "file")
 
 
+def _key_file(value: object) -> Path | None:
+    if isinstance(value, str) and re.fullmatch("[0-9a-fA-F]{64}", value.strip()):
+        raise ValueError("it must name a file that holds the key, and not be the key itself")
+    return _file(value)
+
+
 def _folder(value: object) -> Path | None:
     return None if _is_off(value) else _path(value, "folder")
 
@@ -149,7 +155,7 @@ class Settings(BaseModel):
         description="URL of a Valkey, Redis, Mooncake, S3 or file store that machines share. Default: off.",
         examples=["valkey://host:6379"],
     )
-    key_file: Annotated[Path | None, BeforeValidator(_file)] = Field(
+    key_file: Annotated[Path | None, BeforeValidator(_key_file)] = Field(
         None,
         description="Encrypt all KV that leaves memory with the key in this file, from `kvkeep keygen`. Default: off.",
         examples=["/run/secrets/kvkeep"],

@@ -11,6 +11,7 @@ from kvkeep.cli.batch import batch
 from kvkeep.cli.bench import bench
 from kvkeep.cli.console import LogHandler, MistakeError, printable
 from kvkeep.cli.flags import with_settings
+from kvkeep.cli.keygen import keygen
 from kvkeep.cli.operate import clear, doctor, status, verify
 from kvkeep.cli.plan import plan
 from kvkeep.cli.run import run
@@ -50,7 +51,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (run, batch, vllm_config, plan, bench, status, verify, clear, doctor):
+for command in (run, batch, vllm_config, plan, bench, status, verify, clear, doctor, keygen):
     app.command()(command)
 
 
