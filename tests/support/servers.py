@@ -115,13 +115,37 @@ class Valkey(Server):
             connection.disconnect()
 
 
-class ValkeyCluster(contextlib.ExitStack):
-    """Three nodes that share the slots. With `replica`, a fourth stands by for the first."""
+class Sentinel(Valkey):
+    """Watches `masters`, each a `Valkey` by its name, and needs no other Sentinel's vote for a failover."""
 
-    def __init__(self, replica=False, **settings):
+    def __init__(self, masters, **settings):
+        super().__init__(**settings)
+        watching = []
+        for name, master in masters.items():
+            watching += [f"monitor {name} 127.0.0.1 {master.port} 1", f"down-after-milliseconds {name} 500"]
+            watching += [f"failover-timeout {name} 2000"]
+            if "requirepass" in master.settings:
+                watching += [f"auth-pass {name} {master.settings['requirepass']}"]
+        (self.folder / "sentinel.conf").write_text("".join(f"sentinel {line}\n" for line in watching))
+
+    def command(self):
+        program, *flags = super().command()
+        return [program, "sentinel.conf", *flags, "--sentinel"]
+
+
+class ValkeyCluster(contextlib.ExitStack):
+    """Three nodes that share the slots. With `replica`, a fourth stands by for the first.
+
+    With `tls`, each has a TLS port too.
+    """
+
+    def __init__(self, replica=False, tls=False, **settings):
         super().__init__()
         settings = {"cluster_enabled": "yes", "cluster_node_timeout": 1500, "repl_diskless_sync_delay": 0, **settings}
-        self.nodes = [Valkey(cluster_port=free_port(), **settings) for _ in range(3 + replica)]
+        self.nodes = [
+            Valkey(cluster_port=free_port(), **({"tls_port": free_port()} if tls else {}), **settings)
+            for _ in range(3 + replica)
+        ]
         self.url = self.nodes[0].url
 
     def __enter__(self):

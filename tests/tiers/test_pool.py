@@ -242,7 +242,7 @@ def test_only_a_percent_sign_is_special_in_an_option():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("module", "extra"), [("redis", "valkey"), ("mooncake", "mooncake")])
+@pytest.mark.parametrize(("module", "extra"), [("redis", "valkey"), ("mooncake", "mooncake-cpu")])
 def test_a_missing_client_names_its_extra(module, extra):
     code = f"""
         import sys, kvkeep
@@ -252,7 +252,7 @@ def test_a_missing_client_names_its_extra(module, extra):
                     raise ModuleNotFoundError(name=name)
         sys.meta_path.insert(0, Absent())
         try:
-            kvkeep.Store(disk="off", pool="{extra}://127.0.0.1:{free_port()}")
+            kvkeep.Store(disk="off", pool="{extra.removesuffix("-cpu")}://127.0.0.1:{free_port()}")
         except ModuleNotFoundError as error:
             print(error)
     """

@@ -82,6 +82,9 @@ class _ValkeyOptions(_Options):
         0, gt=0, description="a time such as 3600, 90s, 30m, 12h or 7d"
     )
     password_file: _Path = None
+    master: _Word = None
+    sentinel_user: _Word = None
+    sentinel_password_file: _Path = None
     ssl_ca_certs: _Path = None
     ssl_certfile: _Path = None
     ssl_keyfile: _Path = None
@@ -119,7 +122,7 @@ def parse_pool_url(text: object) -> PoolUrl:
             "it has an option before an @. Write @ as %40 in an option, and ? and & as %3F and %26 in a password"
         )
     user, colon, password = credentials.partition(":")
-    if not colon and "password_file=" not in rest:  # As valkey-cli reads it.
+    if not colon and not re.search("[?&]password_file=", rest):  # As valkey-cli reads it.
         user, password = "", user
     parts = urlsplit("//" + quote(rest, safe="/?&="))  # Quoted once more, so that #, + and brackets pass as they are.
     database = parts.path.removeprefix("/")
@@ -134,6 +137,8 @@ def parse_pool_url(text: object) -> PoolUrl:
         raise ValueError("the ssl options need valkeys:// or rediss://")
     if password and "password_file" in options:
         raise ValueError("it has both a password and a password_file")
+    if "sentinel_user" in options and "sentinel_password_file" not in options:
+        raise ValueError("its sentinel_user needs a sentinel_password_file")
     return url
 
 

@@ -23,9 +23,12 @@ from kvkeep.tiers.record import MissingRecordError, RecordError
 from kvkeep.tiers.remote.backend import LONGEST_CONNECT, RefusedError
 from kvkeep.tiers.remote.batcher import Batcher
 
-_NO_SPACE, _TOO_SMALL, _TRANSFER_FAILED, _NO_MASTER = -200, -600, -800, -900
+_NO_SPACE, _TOO_SMALL, _TRANSFER_FAILED = -200, -600, -800
 _BEING_WRITTEN, _NOT_FOUND, _LEASE_OVER = -703, -704, -707
 _GONE = (_BEING_WRITTEN, _NOT_FOUND, _LEASE_OVER)
+_CONTENDED = {-601, *range(-714, -699)}
+"""A write's codes when another client has taken the value over, or is using it. Any other code is a fault."""
+_WORDS = {_TRANSFER_FAILED: "TRANSFER_FAIL", -900: "RPC_FAIL", -901: "RPC_TIMEOUT"}
 
 _POINTER_BYTES = 4 << 20
 _POINTER_SLOT = 64
@@ -132,7 +135,8 @@ class Mooncake:
     def delete(self, names: Sequence[str]) -> None:
         if names:
             with self._using():
-                self.client.batch_remove(list(names), True)  # A reader that loses the race fails its checksum.
+                codes = self.client.batch_remove(list(names), True)  # A reader that loses the race fails its checksum.
+            _checked([min({*codes} - _CONTENDED, default=0)])
 
     def close(self) -> None:
         with contextlib.suppress(RestingError), self._using(probing=True):
@@ -208,8 +212,7 @@ class Mooncake:
         batches = zip(_batches(list(pointers)), _batches(list(pointers.values())), strict=True)
         with self._using(probing=True):
             codes = {self.client.upsert_batch(*batch) for batch in batches}
-        # Other codes mean that another client is setting the same pointer.
-        return [min(codes & {_NO_SPACE, _TRANSFER_FAILED, _NO_MASTER}, default=0)] * len(groups)
+        return [min(codes - _CONTENDED, default=0)] * len(groups)
 
     def _allowed_for_records(self, records: list[tuple[str, Bytes]]) -> float:
         return allowance(self._patience, sum(len(buffer) for _, buffer in records))
@@ -290,8 +293,14 @@ def _client_class() -> Any:
     try:
         with _defaults(GLOG_minloglevel="2", MC_LOG_LEVEL="ERROR"):  # It reads these as it is imported.
             from mooncake.store import MooncakeDistributedStore
-    except ModuleNotFoundError:
-        raise
+    except ModuleNotFoundError as error:
+        if error.name != "mooncake":
+            raise
+        raise ModuleNotFoundError(
+            "this needs Mooncake's client. Install the build for this host's CUDA, such as "
+            'mooncake-transfer-engine-cuda13. Without CUDA, run in kvkeep\'s folder: pip install ".[mooncake-cpu]"',
+            name=error.name,
+        ) from None
     except ImportError as error:
         raise SettingsError(f"pool: Mooncake cannot be loaded ({error}). On Debian: apt install libibverbs1") from None
     return MooncakeDistributedStore
@@ -317,5 +326,5 @@ def _checked(codes: list[int]) -> list[int]:
     if _NO_SPACE in codes:
         raise OSError(errno.ENOMEM, "the pool is full, or no client lends it memory (see segment_size)")
     if (worst := min(codes)) < 0:
-        raise OSError(f"Mooncake's error {worst}")
+        raise OSError(f"Mooncake's error {worst}" + (f", {_WORDS[worst]}" if worst in _WORDS else ""))
     return codes

@@ -1,4 +1,4 @@
-"""Valkey and Redis, alone or as a cluster.
+"""Valkey and Redis, alone, behind Sentinels or as a cluster.
 
 redis-py's own cluster client retries and sleeps inside a call, and fails a whole pipeline for one node. Here a name
 whose node is down or has moved is simply absent, and `check` brings the map of slots up to date.
@@ -6,7 +6,7 @@ whose node is down or has moved is simply absent, and `check` brings the map of 
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
@@ -14,18 +14,23 @@ from redis.exceptions import ResponseError
 
 from kvkeep.host.memory import Bytes
 from kvkeep.host.pool_url import Address, PoolUrl
+from kvkeep.host.sizes import format_size
 from kvkeep.tiers.health import RestingError
 from kvkeep.tiers.record import MissingRecordError, RecordError
 from kvkeep.tiers.remote.backend import RefusedError
 from kvkeep.tiers.remote.valkey_connection import Command
-from kvkeep.tiers.remote.valkey_node import Node, check_files, refusal
+from kvkeep.tiers.remote.valkey_node import Node, check_files, is_unknown, refusal, text_of, worst
+from kvkeep.tiers.remote.valkey_sentinel import Sentinels
 
 _NAMES_A_COMMAND = 1024
 """The server runs one command at a time, so a longer one would hold up the rest of the fleet."""
+_SIZE_LIMITS = "proto-max-bulk-len", "client-query-buffer-limit"
+_LARGE_RECORD = 16 << 20
+"""Twice what a chunk aims at."""
 
 
 class Valkey:
-    """A `Backend` on one server, or on all the nodes of a cluster."""
+    """A `Backend` on one server, on the one that Sentinels name, or on all the nodes of a cluster."""
 
     threads = 6, 4
 
@@ -38,38 +43,25 @@ class Valkey:
         self._nodes = {address: Node(address, url, patience) for address in url.servers}
         self._owners: list[Node | None] = []
         """The node that owns each of a cluster's slots. Without a cluster, it holds just the one server."""
+        self._sentinels = Sentinels(url, patience)
+        self._has_sentinels = "master" in url.options or "sentinel_password_file" in url.options
         self._is_closed = False
 
     def check(self) -> None:
-        """Read the map of slots from the first node that answers, and then ping the slots' other owners."""
-        problems: dict[Address, OSError] = {}
-        for node in list(self._nodes.values()):
+        if not self._has_sentinels:
             try:
-                node.ping()
-                self._read_map(node)
-                break
-            except OSError as error:
-                problems[node.address] = error
-                self._nodes[node.address] = self._nodes.pop(node.address)  # The next check tries the others first.
-        else:
-            raise max(problems.values(), key=lambda problem: isinstance(problem, RefusedError))
-        for owner in self._servers():
-            try:
-                if owner is not node and owner.address not in problems:
-                    owner.ping()
-            except OSError as error:
-                problems[owner.address] = error
-        for owner in self._servers():
-            if owner.address in problems:
-                raise problems[owner.address]
-        if None in self._owners:
-            raise OSError("some of the cluster's slots have no node")
+                return self._check_servers()
+            except RefusedError:  # As a Sentinel does: it has no keys, no databases, and often no password.
+                if self._owners or not self._sentinels.are_sentinels():
+                    raise
+            self._has_sentinels = True
+        self._follow_master()
 
     def advice(self) -> list[str]:
         found = []
         for node in self._servers():
             info = node.ask("INFO", "memory")  # Managed servers often lack CONFIG.
-            facts = dict(line.partition(":")[::2] for line in _text(info).split())
+            facts = dict(line.partition(":")[::2] for line in text_of(info).split())
             policy = facts.get("maxmemory_policy", "")
             if facts.get("maxmemory") == "0":
                 found.append(
@@ -81,6 +73,7 @@ class Valkey:
                     f"The pool's server {node.address} has maxmemory-policy {policy}, so it keeps nothing new once it "
                     "is full. Set maxmemory-policy allkeys-lru."
                 )
+            found += _low_limits(node)
         return found
 
     def get_pointers(self, names: Sequence[str]) -> list[bytes | None]:
@@ -122,8 +115,52 @@ class Valkey:
 
     def close(self) -> None:
         self._is_closed = True
+        self._sentinels.close()
         for node in list(self._nodes.values()):
             node.close()
+
+    def _follow_master(self) -> None:
+        """Use the server that the Sentinels name. While none of them answers, that is the one which they named last."""
+        try:
+            address = self._sentinels.master()
+        except OSError:
+            if not self._owners:
+                raise
+            address = self._servers()[0].address
+        self._owners = [master := self._node(address)]
+        self._keep_only({address})
+        try:
+            master.ping()
+            if "role:slave" in text_of(master.ask("INFO", "replication")):
+                raise OSError(f"the Sentinels name {address} as the master, but it is a replica")
+        except OSError:
+            self._sentinels.rotate()
+            raise
+
+    def _check_servers(self) -> None:
+        """Read the map of slots from the first node that answers, and then ping the slots' other owners."""
+        problems: dict[Address, OSError] = {}
+        for node in list(self._nodes.values()):
+            try:
+                node.ping()
+                self._read_map(node)
+                break
+            except OSError as error:
+                problems[node.address] = error
+                self._nodes[node.address] = self._nodes.pop(node.address)  # The next check tries the others first.
+        else:
+            raise worst(problems.values())
+        for owner in self._servers():
+            try:
+                if owner is not node and owner.address not in problems:
+                    owner.ping()
+            except OSError as error:
+                problems[owner.address] = error
+        for owner in self._servers():
+            if owner.address in problems:
+                raise problems[owner.address]
+        if None in self._owners:
+            raise OSError("some of the cluster's slots have no node")
 
     def _servers(self) -> list[Node]:
         return [node for node in dict.fromkeys(self._owners) if node is not None]
@@ -135,30 +172,37 @@ class Valkey:
             raise RestingError("no server is known for this name")
         return node
 
+    def _node(self, address: Address, hostname: str = "") -> Node:
+        if address not in self._nodes:
+            self._nodes[address] = Node(address, self._url, self._patience, hostname)
+        return self._nodes[address]
+
+    def _keep_only(self, addresses: set[Address]) -> None:
+        for address in self._nodes.keys() - addresses:
+            self._nodes.pop(address).close()
+        if self._is_closed:
+            self.close()
+
     def _read_map(self, node: Node) -> None:
         ranges = node.ask("CLUSTER", "SLOTS")
         if isinstance(ranges, ResponseError):
-            if "cluster_enabled:1" in _text(node.ask("INFO", "cluster")):
+            if is_unknown(ranges) and not is_unknown(node.ask("SENTINEL", "MASTERS")):
+                raise RefusedError(f"{node.address} is a Sentinel")
+            if "cluster_enabled:1" in text_of(node.ask("INFO", "cluster")):
                 raise RefusedError(f"{node.address} is a cluster, and refuses CLUSTER SLOTS to this user")
             if len(self._url.servers) > 1:
                 raise RefusedError(f"{node.address} is not a cluster, so it must be the only server in the URL")
             self._owners = [node]
             return
         owners: list[Node | None] = [None] * REDIS_CLUSTER_HASH_SLOTS
-        for first, last, (host, port, *_), *_ in ranges:
-            address = Address(_text(host).strip("?") or node.address.host, port)
-            if address not in self._nodes:
-                self._nodes[address] = Node(address, self._url, self._patience)
-            owners[first : last + 1] = [self._nodes[address]] * (last + 1 - first)
+        listed = set(self._url.servers)
+        for first, last, *members in ranges:
+            # Replicas stay too, since one of them may be all that is left to ask after a failover.
+            nodes = [self._node(*_announced(member, node.address)) for member in members]
+            listed.update(each.address for each in nodes)
+            owners[first : last + 1] = [nodes[0]] * (last + 1 - first)
         self._owners = owners
-        # Replicas stay, since one of them may be all that is left to ask after a failover.
-        replicas = {Address(_text(host), port) for _, _, _, *rest in ranges for host, port, *_ in rest if host}
-        for address in replicas - self._nodes.keys():
-            self._nodes[address] = Node(address, self._url, self._patience)
-        for address in self._nodes.keys() - {*replicas, *self._url.servers, *(n.address for n in self._servers())}:
-            self._nodes.pop(address).close()
-        if self._is_closed:
-            self.close()
+        self._keep_only(listed)
 
     def _pipeline(self, commands: Sequence[Command]) -> list[Any]:
         """Send each command to the owner of its first name, to all nodes before reading from any.
@@ -199,5 +243,19 @@ class Valkey:
         return found
 
 
-def _text(reply: object) -> str:
-    return reply.decode(errors="replace") if isinstance(reply, bytes) else ""
+def _announced(member: list[Any], asked: Address) -> tuple[Address, str]:
+    """A node's address and host name, from its entry in the map of slots. An empty address means the one asked."""
+    host, port, *rest = member
+    extras = list(map(text_of, rest[1])) if len(rest) > 1 else []
+    hostname = dict(zip(extras[::2], extras[1::2], strict=False)).get("hostname", "")
+    return Address(text_of(host).strip("?") or asked.host, port), hostname
+
+
+def _low_limits(node: Node) -> Iterator[str]:
+    for limit in _SIZE_LIMITS:
+        reply = node.ask("CONFIG", "GET", limit)
+        if isinstance(reply, list) and reply and (size := int(reply[1])) < _LARGE_RECORD:
+            yield (
+                f"The pool's server {node.address} has a {limit} of {format_size(size)}, so it refuses any larger "
+                "record. Raise it to 512mb, or lower chunk_tokens."
+            )

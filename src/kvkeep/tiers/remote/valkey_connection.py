@@ -16,11 +16,14 @@ from typing import Any
 import redis
 
 from kvkeep.host.memory import Bytes
+from kvkeep.host.sizes import format_size
 from kvkeep.tiers.record import RecordError
 from kvkeep.tiers.remote.backend import LONGEST_CONNECT
 
 Command = Sequence[str | bytes | int]
 
+NAME_MISMATCHES = 62, 64
+"""OpenSSL's codes for a certificate that is for another host name, and for another IP address."""
 _LONGEST_LINE = 1024
 
 
@@ -74,11 +77,20 @@ class Connection(redis.Connection):
 
     def put(self, name: str, head: bytes, payload: Bytes, options: Command) -> None:
         """Set a value to `head` followed by `payload`, with SET's `options`."""
-        before = b"*%d\r\n%b$%d\r\n" % (3 + len(options), _words(("SET", name)), len(head) + len(payload))
-        with self._blocking() as (link, _):
+        size = len(head) + len(payload)
+        before = b"*%d\r\n%b$%d\r\n" % (3 + len(options), _words(("SET", name)), size)
+        # A server that refuses the size says so and hangs up at once, so its reply is read even then.
+        with self._blocking() as (link, _), contextlib.suppress(ConnectionError, ssl.SSLEOFError):
             for part in (before + head, payload.data, b"\r\n" + _words(options)):
                 link.sendall(part)
-        self.read_response()
+        try:
+            self.read_response()
+        except redis.ResponseError as error:
+            if "invalid bulk length" not in str(error):
+                raise
+            raise redis.ResponseError(
+                f"a record of {format_size(size)} is over its proto-max-bulk-len. Raise that, or lower chunk_tokens"
+            ) from None
 
     def interrupt(self) -> None:
         """Wake the thread that is waiting on this connection, with an error. It is of no use afterwards."""
@@ -117,7 +129,32 @@ class Connection(redis.Connection):
 
 
 class TlsConnection(Connection, redis.SSLConnection):
-    """The same, over TLS."""
+    """The same, over TLS. The server's certificate must be for one of `names`, and the one that fits is put first."""
+
+    def __init__(self, names: list[str], patience: float, **options: Any) -> None:
+        super().__init__(patience, **options)
+        self._names, self._name = names, names[0]
+
+    def _connect(self) -> socket.socket:
+        names = self._names.copy()
+        while True:
+            self._name = names.pop(0)
+            try:
+                link = super()._connect()
+            except ssl.SSLCertVerificationError as error:
+                if error.verify_code not in NAME_MISMATCHES or not names:
+                    raise
+            else:
+                self._names[:] = dict.fromkeys([self._name, *self._names])
+                return link
+
+    def _wrap_socket_with_ssl(self, sock: socket.socket) -> Any:
+        """redis-py checks the certificate against `host`, and has no setting for another name."""
+        host, self.host = self.host, self._name
+        try:
+            return super()._wrap_socket_with_ssl(sock)
+        finally:
+            self.host = host
 
 
 def _words(words: Command) -> bytes:

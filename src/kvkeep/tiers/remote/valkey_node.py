@@ -6,7 +6,8 @@ import contextlib
 import errno
 import ssl
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,14 +19,19 @@ from kvkeep.errors import SettingsError
 from kvkeep.host.pool_url import Address, PoolUrl
 from kvkeep.tiers.health import RestingError
 from kvkeep.tiers.remote.backend import RefusedError
-from kvkeep.tiers.remote.valkey_connection import Connection, TlsConnection
+from kvkeep.tiers.remote.valkey_connection import NAME_MISMATCHES, Connection, TlsConnection
 
 
 class Node:
     """A server and its pool of connections. After a failure, all but `ping` fail at once until a ping succeeds."""
 
-    def __init__(self, address: Address, url: PoolUrl, patience: float) -> None:
+    def __init__(self, address: Address, url: PoolUrl, patience: float, hostname: str = "") -> None:
+        """Its certificate must be for its address, for the `hostname` that its cluster gives it, or for a URL's host.
+
+        Managed clusters announce IP addresses, and give all nodes a certificate for the name that their users know.
+        """
         self.address = address
+        self._names = list(dict.fromkeys(filter(None, [address.host, hostname, *(host for host, _ in url.servers)])))
         self._patience = patience
         self._url = url
         self._lock = threading.Lock()
@@ -94,7 +100,7 @@ class Node:
             if is_stale:  # The server has closed it, as one does that restarts.
                 connection.disconnect()
         else:
-            connection = _connection(self.address, self._url, self._patience)
+            connection = _connection(self.address, self._url, self._patience, self._names)
         with self._lock:
             self._busy.add(connection)
             if self._is_closed:
@@ -112,14 +118,17 @@ class Node:
             return RefusedError(f"{self.address} {problem}. Example: valkey://:PASSWORD@host:6379")
         if isinstance(cause, ssl.SSLCertVerificationError):
             hint = "Name its authority's file, as in valkeys://host?ssl_ca_certs=ca.pem"
-            return RefusedError(f"the certificate of {self.address} is not trusted: {cause.verify_message}. {hint}")
+            if cause.verify_code in NAME_MISMATCHES:
+                hint = f"It must be for {' or '.join(self._names)}, so give the URL a host name that it covers"
+            reason = cause.verify_message.rstrip(".")
+            return RefusedError(f"the certificate of {self.address} is not trusted: {reason}. {hint}")
         if self._url.uses_tls and isinstance(cause, ssl.SSLError | ConnectionResetError | BrokenPipeError):
             is_alert = "ALERT" in str(getattr(cause, "reason", ""))  # The server's reset can overtake its alert.
             text = f"{self.address} ends the TLS session; if it wants a certificate, give ssl_certfile and ssl_keyfile"
             return RefusedError(text) if is_alert else ConnectionError(text)
         if isinstance(error, NoPermissionError):
             return RefusedError(f"{self.address} does not let this user PING or SELECT")
-        if isinstance(error, InvalidResponse) or "unknown command" in str(error):
+        if isinstance(error, InvalidResponse) or is_unknown(error):
             return RefusedError(f"{self.address} is not a Valkey or Redis server, or wants TLS (valkeys://)")
         if isinstance(error, ResponseError):
             return OSError(f"{self.address} refuses a new connection ({type(error).__name__})")
@@ -137,6 +146,20 @@ def refusal(error: ResponseError) -> OSError:
     if isinstance(error, OutOfMemoryError):
         return OSError(errno.ENOMEM, "the pool is full and evicts nothing; set its maxmemory-policy to allkeys-lru")
     return OSError(f"the server answered: {error}")
+
+
+def worst(problems: Iterable[OSError]) -> OSError:
+    """Of several servers' faults, the one to report: a refusal, if there is any."""
+    return max(problems, key=lambda problem: isinstance(problem, RefusedError))
+
+
+def is_unknown(reply: object) -> bool:
+    """Whether a reply says that the server has no such command."""
+    return isinstance(reply, ResponseError) and "unknown command" in str(reply)
+
+
+def text_of(reply: object) -> str:
+    return reply.decode(errors="replace") if isinstance(reply, bytes) else ""
 
 
 def check_files(url: PoolUrl) -> None:
@@ -161,11 +184,12 @@ def _files(url: PoolUrl) -> dict[str, Path]:
     return {name: Path(path).expanduser() for name, path in url.options.items() if name.endswith(("file", "certs"))}
 
 
-def _connection(address: Address, url: PoolUrl, patience: float) -> Connection:
+def _connection(address: Address, url: PoolUrl, patience: float, names: list[str]) -> Connection:
     """Make a connection. The URL's files are read each time, so that passwords and certificates can be rotated."""
     files = _files(url)
     password = files.pop("password_file").read_bytes().rstrip(b"\r\n") if "password_file" in files else url.password
-    return (TlsConnection if url.uses_tls else Connection)(
+    kind = partial(TlsConnection, names) if url.uses_tls else Connection
+    return kind(
         patience,
         host=address.host,
         port=address.port,
@@ -174,5 +198,5 @@ def _connection(address: Address, url: PoolUrl, patience: float) -> Connection:
         password=password or None,
         protocol=2,  # With no pushed messages, a reply can be read straight from the socket.
         driver_info=None,
-        **{name: str(path) for name, path in files.items()},
+        **{name: str(path) for name, path in files.items() if name.startswith("ssl_")},
     )
