@@ -68,10 +68,10 @@ class PoolTier:
         return self._monitor.problem is not None
 
     def locate(self, runs: Sequence[Pages]) -> list[list[Piece[Ref]]]:
-        values, kept = self._read_pointers([name for run in runs for name in self._pointer_names(*run)])
+        values, kept = self._read_pointers([name for run in runs for name in self._pointer_names(run.part, run.keys)])
         rest = iter(values)
-        pointers = [list(itertools.islice(rest, len(keys))) for _, keys in runs]
-        return [_cover(keys, run, kept) for (_, keys), run in zip(runs, pointers, strict=True)]
+        pointers = [list(itertools.islice(rest, len(run.keys))) for run in runs]
+        return [_cover(run.keys, values, kept) for run, values in zip(runs, pointers, strict=True)]
 
     def read(self, ref: Ref, buffer: Bytes, decode: Decoder = decode) -> tuple[Header, Bytes]:
         name = self._record_name(ref.name)
@@ -97,8 +97,8 @@ class PoolTier:
             [self._record_name(piece.record.name) for _, piece in used if piece.record],
             (
                 name
-                for (part, keys), piece in used
-                for name in self._pointer_names(part, keys[piece.run.start : piece.run.stop])
+                for run, piece in used
+                for name in self._pointer_names(run.part, run.keys[piece.run.start : piece.run.stop])
             ),
         )
         return [None if all(piece.record for piece in pieces) else 0.0 for pieces in covers]
@@ -116,7 +116,7 @@ class PoolTier:
         """Delete the records and the pointers of these pages."""
         (pieces,) = self.locate([run])
         records = [self._record_name(ref.name) for _, ref, _ in pieces if ref]
-        self.backend.delete([*records, *self._pointer_names(*run)])
+        self.backend.delete([*records, *self._pointer_names(run.part, run.keys)])
 
     def close(self) -> None:
         self._monitor.close()
