@@ -14,6 +14,7 @@ from typing import NamedTuple, NewType, TypeVar
 from kvkeep.core.hits import Present
 from kvkeep.core.keys import Key, split_keys
 from kvkeep.core.placement import Placement, Span, place
+from kvkeep.core.position import Position
 from kvkeep.eviction.policy import Use
 from kvkeep.store.metrics.stats import Tally
 
@@ -26,6 +27,8 @@ class Chunk(NamedTuple):
 
     group: int
     keys: tuple[Key, ...]
+    position: Position | None = None
+    """Given in a lookup."""
 
 
 class Chunks(NamedTuple):

@@ -8,6 +8,7 @@ import numpy as np
 
 from kvkeep.core.hits import Present, absent, hit_limit, holes, longest_hit
 from kvkeep.core.keys import Keys
+from kvkeep.core.position import Position
 from kvkeep.store.jobs import Chunk, Found, JobId, LookupJob
 from kvkeep.store.metrics.miss_reasons import first_fault
 from kvkeep.store.tickets import Lookup
@@ -72,7 +73,10 @@ class LookupPlanner:
         if manager.lower_tiers and longest_hit(keys.layout, state.present, limit) < limit:
             state.holes = [(group, run) for group, present in enumerate(state.present) for run in holes(present)]
             self.open[ticket.id] = state
-            chunks = tuple(Chunk(group, tuple(keys.pages(group, run))) for group, run in state.holes)
+            chunks = tuple(
+                Chunk(group, tuple(keys.pages(group, run)), Position.of(keys, group, run, tokens))
+                for group, run in state.holes
+            )
             return ticket, LookupJob(ticket.id, ticket.seconds, chunks)
         self._answer(state)
         return ticket, None
