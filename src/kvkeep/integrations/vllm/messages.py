@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 
+from kvkeep.core.shares import Cut
 from kvkeep.store.jobs import JobId, LoadJob, LookupJob, Result, SaveJob
 
 
@@ -23,6 +24,10 @@ class Handshake(base.KVConnectorHandshakeMetadata):
     """Its tiers below RAM, the nearest first."""
     learnt: bytes
     """What the RAM tier's policy had learnt before this start, as far as this rank's tiers have kept it."""
+    cuts: tuple[Cut, ...] = ()
+    """With `kv_shards`, how its groups are cut."""
+    slices: dict[str, str] = field(default_factory=dict)
+    """With `kv_shards`, the digests of the slices of weight files that it has read. `fingerprint` leaves those out."""
 
 
 class AdapterUse(NamedTuple):

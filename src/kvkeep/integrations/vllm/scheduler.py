@@ -56,7 +56,7 @@ class SchedulerSide:
         shakes = [ranks[rank] for rank in sorted(ranks)]
         # Pipeline stages differ. Every rank lays its RAM out for the largest page, so that offsets agree.
         sizes = map(max, zip(*(shake.page_bytes for shake in shakes), strict=True))
-        self._groups = Groups(cache_config)
+        self._groups = Groups(cache_config, [shake.cuts for shake in shakes])
         self._groups.check_managers(kv_cache)
         self._layout = self._groups.layout(sizes)
         chunk_tokens = self._layout.chunk_tokens(settings.chunk_tokens)
