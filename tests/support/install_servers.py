@@ -18,10 +18,14 @@ def from_debian(package):
 
 
 def from_conda_forge(package):
-    options = ("--quiet", "--yes", "--prefix", SERVERS, "--override-channels", "--channel", "conda-forge")
-    return any(succeeds(program, "create", *options, package) for program in ("micromamba", "mamba", "conda"))
+    options = ("--quiet", "--yes", "--prefix", SERVERS.resolve(), "--override-channels", "--channel", "conda-forge")
+    verb = "install" if (SERVERS / "conda-meta").exists() else "create"  # To create would remove what is there.
+    return any(succeeds(program, verb, *options, package) for program in ("micromamba", "mamba", "conda"))
 
 
+# This comes first, since conda makes no environment in a folder that has other files.
+if not (SERVERS / "bin" / "weed").exists():
+    from_conda_forge("seaweedfs")
 # Debian's redis-server package would start a service. redis-tools has the same program under another name.
 if valkey_program() is None and not from_conda_forge("valkey-server") and from_debian("redis-tools"):
     (SERVERS / "bin").mkdir(parents=True, exist_ok=True)
