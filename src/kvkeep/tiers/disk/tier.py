@@ -29,7 +29,16 @@ from kvkeep.tiers.disk.folder import Folder, opened, remove, take_over
 from kvkeep.tiers.disk.index import INDEX_BYTES_A_PAGE, Index, Standing, covering
 from kvkeep.tiers.disk.recovery import reap, reconcile
 from kvkeep.tiers.disk.victims import LEARNT, Victims
-from kvkeep.tiers.record import Header, MissingRecordError, NewerFormatError, RecordError, decode, encode, head_length
+from kvkeep.tiers.record import (
+    Decoder,
+    Header,
+    MissingRecordError,
+    NewerFormatError,
+    RecordError,
+    decode,
+    encode,
+    head_length,
+)
 
 log = logging.getLogger("kvkeep")
 
@@ -75,9 +84,9 @@ class DiskTier:
 
     def locate(self, runs: Sequence[Pages]) -> list[list[Piece[Ref]]]:
         with self._database.reading() as index:
-            return [covering(index, *run) for run in runs]
+            return [covering(index, run.part, run.keys) for run in runs]
 
-    def read(self, ref: Ref, buffer: Bytes) -> tuple[Header, Bytes]:
+    def read(self, ref: Ref, buffer: Bytes, decode: Decoder = decode) -> tuple[Header, Bytes]:
         try:
             header, chunk = decode(self._read_file(ref, buffer))
             if header.name != ref.name:
