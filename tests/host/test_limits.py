@@ -24,7 +24,7 @@ def write(root, files):
                 "proc/self/cgroup": "0::/pod/task",
                 "sys/fs/cgroup/pod/memory.max": 8 * GIB,
                 "sys/fs/cgroup/pod/memory.current": 5 * GIB,
-                "sys/fs/cgroup/pod/memory.stat": f"active_file 7\ninactive_file {2 * GIB}",
+                "sys/fs/cgroup/pod/memory.stat": f"active_file {GIB}\ninactive_file {GIB}",
             },
             5,
         ),
@@ -41,6 +41,32 @@ def write(root, files):
 def test_available_memory_stays_within_every_cgroup(tmp_path, files, expected):
     write(tmp_path, {"proc/meminfo": f"MemTotal: 99999999 kB\nMemAvailable:   {16 << 20} kB", **files})
     assert available_memory(tmp_path) == expected * GIB
+
+
+@pytest.mark.parametrize(
+    ("stat", "high", "expected"),
+    [
+        ({"file": 56, "active_file": 56}, "max", 60),
+        ({"active_file": 30, "inactive_file": 20, "slab_reclaimable": 6}, "max", 60),
+        ({"active_file": 56, "file_dirty": 5, "file_writeback": 1}, "max", 54),
+        ({"file": 56, "shmem": 40, "active_file": 16}, "max", 20),
+        ({"active_file": 56}, 62 * GIB, 58),
+    ],
+)
+def test_clean_caches_count_as_available_and_nothing_else_does(tmp_path, stat, high, expected):
+    text = "\n".join(f"{name} {size * GIB}" for name, size in stat.items())
+    write(tmp_path, {"proc/meminfo": f"MemAvailable: {400 << 20} kB", "proc/self/cgroup": "0::/"})
+    files = {"memory.max": 64 * GIB, "memory.high": high, "memory.current": 60 * GIB, "memory.stat": text}
+    write(tmp_path / "sys/fs/cgroup", files)
+    assert available_memory(tmp_path) == expected * GIB
+
+
+def test_clean_caches_count_as_available_under_cgroup_v1(tmp_path):
+    stat = f"active_file 0\ntotal_active_file {50 * GIB}\ntotal_inactive_file {6 * GIB}\ntotal_dirty {2 * GIB}"
+    write(tmp_path, {"proc/meminfo": f"MemAvailable: {400 << 20} kB", "proc/self/cgroup": "4:memory:/"})
+    files = {"memory.limit_in_bytes": 64 * GIB, "memory.usage_in_bytes": 60 * GIB, "memory.stat": stat}
+    write(tmp_path / "sys/fs/cgroup/memory", files)
+    assert available_memory(tmp_path) == 58 * GIB
 
 
 @pytest.mark.parametrize(("processes", "mebibytes"), [("1", 2), ("2", 1)])

@@ -4,11 +4,39 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
+
+
+class _Cgroup(NamedTuple):
+    """The names of one cgroup version's files, and of the fields in its `memory.stat`."""
+
+    mount: str
+    usage: str
+    limits: tuple[str, ...]
+    caches: tuple[str, ...]
+    """Shared and locked memory count as `file` too, but are on neither of its lists."""
+    dirty: tuple[str, ...]
+
+
+_V1 = _Cgroup(
+    "memory",
+    "memory.usage_in_bytes",
+    ("memory.limit_in_bytes",),
+    ("total_active_file", "total_inactive_file"),
+    ("total_dirty", "total_writeback"),
+)
+_V2 = _Cgroup(
+    "",
+    "memory.current",
+    ("memory.max", "memory.high"),
+    ("active_file", "inactive_file", "slab_reclaimable"),
+    ("file_dirty", "file_writeback"),
+)
 
 
 def available_memory(root: Path = Path("/")) -> int:
     """The memory that is available on this host, within the limit of each cgroup that this process is in."""
-    host = _field(root / "proc/meminfo", "MemAvailable:") * 1024
+    host = _field(_text(root / "proc/meminfo"), "MemAvailable:") * 1024
     return min([host or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2, *_cgroup_room(root)])
 
 
@@ -21,23 +49,24 @@ def local_processes() -> int:
 def _cgroup_room(root: Path) -> Iterator[int]:
     for line in _text(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
-        if not controllers:
-            mount, files = "", ("memory.max", "memory.current", "inactive_file")
-        elif "memory" in controllers.split(","):
-            mount, files = "memory", ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
-        else:
+        if controllers and "memory" not in controllers.split(","):
             continue
-        own = Path(path.lstrip("/"))
+        own, names = Path(path.lstrip("/")), _V1 if controllers else _V2
         for level in (own, *own.parents):
-            folder = root / "sys/fs/cgroup" / mount / level
-            limit, usage = (_text(folder / name).strip() for name in files[:2])
-            if limit.isdecimal() and usage.isdecimal():
-                # Usage counts file pages that the kernel drops on demand.
-                yield max(int(limit) - int(usage) + _field(folder / "memory.stat", files[2]), 0)
+            folder = root / "sys/fs/cgroup" / names.mount / level
+            usage, *limits = (_text(folder / name).strip() for name in (names.usage, *names.limits))
+            if usage.isdecimal():
+                held = max(int(usage) - _reclaimable(_text(folder / "memory.stat"), names), 0)
+                yield from (max(int(limit) - held, 0) for limit in limits if limit.isdecimal())
 
 
-def _field(path: Path, name: str) -> int:
-    match = re.search(rf"^{name}\s+(\d+)", _text(path), re.MULTILINE)
+def _reclaimable(stat: str, names: _Cgroup) -> int:
+    """The clean caches that a cgroup's usage counts, and the kernel drops on demand."""
+    return max(sum(_field(stat, name) for name in names.caches) - sum(_field(stat, name) for name in names.dirty), 0)
+
+
+def _field(text: str, name: str) -> int:
+    match = re.search(rf"^{name}\s+(\d+)", text, re.MULTILINE)
     return int(match[1]) if match else 0
 
 
