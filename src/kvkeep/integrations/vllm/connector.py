@@ -14,6 +14,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
+from kvkeep.core.shares import check_ranks
 from kvkeep.integrations.vllm import callers, config, contract, siblings, support
 from kvkeep.integrations.vllm.messages import Handshake, Orders, Results
 from kvkeep.integrations.vllm.metrics import Exporter, Report
@@ -39,6 +40,8 @@ class KVKeepConnector(KVConnectorBase_V1, SupportsHMA):
         transfer = vllm_config.kv_transfer_config
         self._settings = config.vllm_settings(**transfer.kv_connector_extra_config)
         config.check_role(config.own_role(transfer), self._settings)
+        if self._settings.kv_shards is not None:
+            check_ranks(self._settings.kv_shards, vllm_config.parallel_config.tensor_parallel_size)
         parent = callers.caller("MultiConnector")
         self._has_siblings = parent is not None
         if role == KVConnectorRole.WORKER:

@@ -37,9 +37,20 @@ def signature(files: Sequence[Path]) -> str:
 
 def contents(files: Sequence[Path], share: int = 0, shares: int = 1) -> bytes:
     """A digest of the files' names and bytes. Processes that split the work each read one share of the slices."""
-    slices = [(path, start) for path in files for start in range(0, path.stat().st_size + 1, _SLICE)]
+    return digest(*(path.name for path in files), *_read_slices(files, share, shares).values())
+
+
+def contents_by_slice(files: Sequence[Path], share: int, shares: int) -> dict[str, str]:
+    """A digest of each slice in one share, by its file and offset. All shares make the same whole, however many."""
+    numbers = {path: number for number, path in enumerate(files)}
+    found = _read_slices(files, share, shares)
+    return {f"{numbers[path]} {path.name} {start}": value.hex() for (path, start), value in found.items()}
+
+
+def _read_slices(files: Sequence[Path], share: int, shares: int) -> dict[tuple[Path, int], bytes]:
+    slices = [(path, start) for path in files for start in range(0, path.stat().st_size + 1, _SLICE)][share::shares]
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 4), "kvkeep-fingerprint") as threads:
-        return digest(*(path.name for path in files), *threads.map(_read_slice, slices[share::shares]))
+        return dict(zip(slices, threads.map(_read_slice, slices), strict=True))
 
 
 def _read_slice(place: tuple[Path, int]) -> bytes:

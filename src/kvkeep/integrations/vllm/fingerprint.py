@@ -4,20 +4,23 @@ The weights are identified by their files. The tensors in memory would not do: s
 and drop the originals.
 """
 
+import json
 import logging
 import re
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import vllm
 from huggingface_hub import try_to_load_from_cache
 from vllm.model_executor.model_loader import _LOAD_FORMAT_TO_MODEL_LOADER
 
 from kvkeep.core.keys import digest
+from kvkeep.core.shares import Cut, each_share
 from kvkeep.core.spelling import spell
 from kvkeep.integrations.vllm import files, pages, support, versions
+from kvkeep.integrations.vllm.pages import LayerCache
 from kvkeep.store.metadata import Metadata
 
 log = logging.getLogger("kvkeep")
@@ -40,10 +43,19 @@ _MEDIA_SETTINGS = (
     "video_pruning_method",
     "mm_encoder_attn_dtype",
 )
+_RANK_FIELDS = {"num_kv_heads", "page_size_padded", "state_content_bytes", "block_stride_alignment"}
+"""The fields of a spec that may depend on the tensor-parallel size. A share's own geometry stands for them."""
 
 
-def weights_digest(config: Any, loaded: Any, metadata: Metadata) -> bytes | None:
-    """A digest of this rank's share of the weight files; None, with a warning, if they may not be what was loaded.
+class Weights(NamedTuple):
+    """What a rank has read of the weight files: one digest or, under `kv_shards`, one for each slice."""
+
+    digest: bytes
+    slices: dict[str, str]
+
+
+def weights_digest(config: Any, loaded: Any, metadata: Metadata, *, by_slice: bool = False) -> Weights | None:
+    """Digest this rank's share of the weight files; None, with a warning, if they may not be what was loaded.
 
     `loaded` is the model in memory, if it is at hand.
     """
@@ -55,7 +67,7 @@ def weights_digest(config: Any, loaded: Any, metadata: Metadata) -> bytes | None
         if getattr(loaded, "secondary_weights", None) or any("/" in pattern for pattern in patterns):
             raise ValueError(f"{type(loaded).__name__} loads some from other folders")
         models = [(config.model_config, config.load_config), *drafts]
-        found = digest(*(_weights_of(model, loading, config, metadata) for model, loading in models))
+        found = [_weights_of(model, loading, config, metadata, by_slice) for model, loading in models]
     except (OSError, ValueError) as error:
         log.warning(
             "The weights cannot be identified: %s. Unless weights_id names them, this instance's hits will not "
@@ -64,7 +76,10 @@ def weights_digest(config: Any, loaded: Any, metadata: Metadata) -> bytes | None
         )
         return None
     log.info("Identified the weights in %.2f s.", time.monotonic() - start)
-    return found
+    if not by_slice:
+        return Weights(digest(*map(bytes.fromhex, found)), {})
+    slices = {f"{at} {name}": value for at, text in enumerate(found) for name, value in json.loads(text).items()}
+    return Weights(b"", slices)
 
 
 def _source(model: Any, loading: Any) -> str:
@@ -88,7 +103,8 @@ def _started(config: Any) -> int:
     return int(digits[0])
 
 
-def _weights_of(model: Any, loading: Any, config: Any, metadata: Metadata) -> bytes:
+def _weights_of(model: Any, loading: Any, config: Any, metadata: Metadata, by_slice: bool) -> str:
+    """This rank's share of one model's files, as it is remembered: a digest in hex, or the slices in JSON."""
     shares = config.parallel_config.local_world_size
     share = config.parallel_config.rank % shares
     source = Path(_source(model, loading))
@@ -98,17 +114,18 @@ def _weights_of(model: Any, loading: Any, config: Any, metadata: Metadata) -> by
     paths = files.weight_files(source)
     if not paths:
         raise ValueError(f"{source} holds no weight files")
-    name = f"weights {share}/{shares} {files.signature(paths)}"
+    name = f"{'slices' if by_slice else 'weights'} {share}/{shares} {files.signature(paths)}"
     found = metadata.recall(name)
     if found is None:
-        found = files.contents(paths, share, shares).hex()
+        part = paths, share, shares
+        found = json.dumps(files.contents_by_slice(*part)) if by_slice else files.contents(*part).hex()
         metadata.remember(name, found)
     # The Hub's cache fills itself after the start, but never rewrites a file.
     latest = max(stat.st_ctime_ns for path in paths for stat in (path.stat(), path.lstat()))
     changed = is_local and latest > _started(config)
     if changed or not name.endswith(files.signature(paths)):
         raise ValueError(f"the files in {source} have changed since this instance started")
-    return bytes.fromhex(found)
+    return found
 
 
 def _snapshot(model: Any, loading: Any) -> Path:
@@ -124,15 +141,20 @@ def _snapshot(model: Any, loading: Any) -> Path:
     raise ValueError(f"{model.model} is neither a local folder nor in the Hub's cache")
 
 
-def setup_digest(config: Any, groups: Sequence[Any], kv_caches: dict[str, Any], *, is_named: bool) -> bytes:
+def setup_digest(config: Any, groups: Sequence[Sequence[LayerCache]], cuts: Sequence[Cut], *, is_named: bool) -> bytes:
     """The configuration, and for each layer its backend and how its bytes lie in a block.
 
-    How the weights were loaded does not matter if they are named.
+    How the weights were loaded does not matter if they are named. With `cuts`, the groups are shares, and the
+    digest is the same for all ranks of a pipeline stage, at any tensor-parallel size.
     """
     model, cache, parallel = config.model_config, config.cache_config, config.parallel_config
     rope = getattr(model.hf_text_config, "rope_parameters", None) or {}
     ropes = {part.get("rope_type", "default") for part in (rope, *rope.values()) if isinstance(part, dict)}
     layers = config.compilation_config.static_forward_context
+    ranks = parallel.tensor_parallel_size
+    if cuts:
+        ranks, one_each = [[cut.group, cut.shares] for cut in cuts], dict(zip(each_share(cuts), groups, strict=True))
+        groups = list(one_each.values())
     facts = {
         "vllm": versions.release(),
         "device": config.device_config.device_type,
@@ -146,9 +168,12 @@ def setup_digest(config: Any, groups: Sequence[Any], kv_caches: dict[str, Any], 
         "cache": [cache.cache_dtype, cache.kv_cache_dtype_skip_layers, cache.kv_cache_layout],
         "states": [cache.mamba_cache_dtype, cache.mamba_ssm_cache_dtype, vllm.envs.VLLM_SSM_CONV_STATE_LAYOUT],
         "lora": [getattr(config.lora_config, name, None) for name in ("target_modules", "enable_tower_connector_lora")],
-        "parallel": [parallel.tensor_parallel_size, parallel.pipeline_parallel_size],
+        "parallel": [ranks, parallel.pipeline_parallel_size],
         "groups": [
-            [(name, spec, _backend(layers.get(name)), *pages.geometry(kv_caches[name])) for name, spec in group]
+            [
+                (name, spell(spec, _RANK_FIELDS) if cuts else spec, _backend(layers.get(name)), *pages.geometry(view))
+                for name, spec, view in group
+            ]
             for group in groups
         ],
     }

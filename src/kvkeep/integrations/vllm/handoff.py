@@ -52,7 +52,8 @@ class Handoff:
             self._has_warned = True
             log.warning(
                 "Request %s is recomputed, because its producer's keys are not this instance's. Both need the same "
-                "prompt, weights, dtypes, attention backend, block size and parallel sizes.",
+                "prompt, weights, dtypes, attention backend, block size and pipeline stages, and the same "
+                "tensor-parallel size or the same kv_shards.",
                 request.request_id,
             )
         return 0

@@ -64,7 +64,8 @@ NAMES = {
     ),
     # Kinds of cache.
     f"{_CACHE}.AttentionSpec": (
-        "num_kv_heads num_heads head_size head_size_v dtype kv_quant_mode state_content_size_bytes"
+        "num_kv_heads num_heads head_size head_size_v dtype kv_quant_mode state_content_size_bytes "
+        "num_head_slots max_tp_shards"
     ),
     f"{_CACHE}.KVCacheConfig": "num_blocks kv_cache_groups kv_tp_replicas",
     f"{_CACHE}.KVCacheGroup|{_CACHE}.KVCacheGroupSpec": (
@@ -76,6 +77,7 @@ NAMES = {
     f"{_MANAGERS}.SlidingWindowManager.Params|{_CACHE}.SlidingWindowSpec": "sliding_window extra_retained_tokens",
     f"{_MANAGERS}.ChunkedLocalAttentionManager.Params|{_CACHE}.ChunkedLocalAttentionSpec": "attention_chunk_size",
     f"{_MANAGERS}.MambaManager.Params|{_CACHE}.MambaSpec": "enable_prefix_caching|mamba_cache_mode",
+    "vllm.v1.attention.backend.AttentionBackend": "get_name() get_impl_cls()",
     # Events.
     "vllm.distributed.kv_events": "MEDIUM_CPU",
     "vllm.distributed.kv_events.BlockRemoved": "block_hashes medium group_idx",
@@ -100,7 +102,7 @@ NAMES = {
     "vllm.config.ModelConfig": (
         "model model_weights revision architecture dtype quantization quantization_config model_impl hf_config "
         "hf_text_config model_class_overrides disable_sliding_window max_model_len multimodal_config "
-        "is_prefix_caching_supported enable_sleep_mode"
+        "is_prefix_caching_supported enable_sleep_mode use_mla get_total_num_kv_heads(self)"
     ),
     "vllm.config.CacheConfig": (
         "enable_prefix_caching cache_dtype kv_cache_dtype_skip_layers kv_cache_layout mamba_cache_dtype "

@@ -14,6 +14,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from kvkeep.core.keys import digest
+from kvkeep.core.spelling import spell
 from kvkeep.integrations.vllm import callers
 from kvkeep.integrations.vllm.checksum import weights_are_mapped, weights_checksum
 from kvkeep.integrations.vllm.messages import Handshake
@@ -38,14 +39,14 @@ class Namespace:
         self, engine: Any, scheduler: Any, kv_cache: Any, ranks: Sequence[Handshake], on_move: Callable[[], None]
     ) -> None:
         self._engine, self._on_move = engine, on_move
-        self._setup = digest(*(rank.setup for rank in ranks))
+        self._setup = digest(*_distinct(ranks, [rank.setup for rank in ranks]))
         self._version = self._first_version = engine and engine.get_weight_version()
         self._is_readable = self._was_updated = False
         self._unseen = b""
         """Stands for an update that the checksums may have missed, until the weights get a new name."""
         self._weights = self._used = self._at_start = self._read()
         self._abandoned: _Weights | None = None
-        self.value = self._first = digest("vllm 1", *(rank.fingerprint or os.urandom(32) for rank in ranks))
+        self.value = self._first = _at_start(ranks)
         self.needs_confirming = False
         self._has_stale_blocks = self._has_blocks = False
         """Whether vLLM's own cache may hold KV from before the latest move, and whether it may hold any."""
@@ -144,3 +145,20 @@ class Namespace:
             log.info("%s: this instance shares KV with those that have the same.", cause)
         else:
             log.warning("%s: this instance has moved to a private namespace, until its weights get a new name.", cause)
+
+
+def _at_start(ranks: Sequence[Handshake]) -> bytes:
+    """The namespace of the weights in the files. It is private if some rank could not identify them."""
+    fingerprints = _distinct(ranks, [rank.fingerprint or os.urandom(32) for rank in ranks])
+    if not ranks[0].cuts:
+        return digest("vllm 1", *fingerprints)
+    slices = {name: value for rank in ranks for name, value in rank.slices.items()}
+    if not all(rank.slices.items() <= slices.items() for rank in ranks):
+        log.warning("The weight files differ between this instance's hosts, so its hits will not outlive it.")
+        return os.urandom(32)
+    return digest("vllm shares 1", spell(slices), *fingerprints)
+
+
+def _distinct(ranks: Sequence[Handshake], digests: list[bytes]) -> list[bytes]:
+    """The ranks' digests. Under `kv_shards` those of a pipeline stage are equal, and their number must not count."""
+    return [*dict.fromkeys(digests)] if ranks[0].cuts else digests

@@ -1,7 +1,7 @@
 """One rank's blocks as a device."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -10,6 +10,14 @@ from kvkeep.devices.banks import segment_bytes
 from kvkeep.devices.base import Device
 from kvkeep.devices.torch import TorchDevice
 from kvkeep.errors import UnsupportedError
+
+
+class LayerCache(NamedTuple):
+    """A layer, with its tensor or tuple of tensors."""
+
+    name: str
+    spec: Any
+    cache: Any
 
 
 def make_device(groups: Sequence[Group], caches: Sequence[Sequence[Any]], blocks: int, copier: str) -> Device:

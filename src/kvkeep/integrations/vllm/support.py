@@ -7,6 +7,7 @@ from vllm.platforms import current_platform
 
 from kvkeep.errors import UnsupportedError
 from kvkeep.integrations.vllm import contract, versions
+from kvkeep.integrations.vllm.pages import LayerCache
 
 
 def check_config(config: Any) -> None:
@@ -25,10 +26,10 @@ def check_config(config: Any) -> None:
             raise UnsupportedError(f"kvkeep does not support {name}, whose attention to the prompt is non_causal")
 
 
-def further_facts(config: Any, groups: Sequence[Sequence[tuple[str, Any]]]) -> dict[str, object]:
+def further_facts(config: Any, groups: Sequence[Sequence[LayerCache]]) -> dict[str, object]:
     """Facts for the namespace that most set-ups lack. Leaving them out there keeps stored records valid."""
     facts: dict[str, object] = {}
-    dtypes = {getattr(spec, "dtype", None) for layers in groups for _, spec in layers}
+    dtypes = {getattr(layer.spec, "dtype", None) for layers in groups for layer in layers}
     # Specs call every kind of 8-bit value uint8, and ROCm calls its devices "cuda".
     if any(dtype is not None and dtype.itemsize == 1 for dtype in dtypes) and current_platform.is_fp8_fnuz():
         facts["fp8"] = "fnuz"

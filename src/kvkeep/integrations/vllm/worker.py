@@ -7,20 +7,24 @@ import queue
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future
+from dataclasses import replace
 from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
 
 from kvkeep.core.keys import digest
+from kvkeep.core.shares import each_share
 from kvkeep.devices.base import Device, Fence
 from kvkeep.devices.torch import TorchDevice
 from kvkeep.integrations.vllm import callers, pages
 from kvkeep.integrations.vllm.adapters import LoadedAdapters
-from kvkeep.integrations.vllm.fingerprint import setup_digest, weights_digest
+from kvkeep.integrations.vllm.fingerprint import Weights, setup_digest, weights_digest
 from kvkeep.integrations.vllm.floats import floats_of
 from kvkeep.integrations.vllm.groups import Groups
 from kvkeep.integrations.vllm.messages import Handshake, Orders, Results
+from kvkeep.integrations.vllm.pages import LayerCache
 from kvkeep.integrations.vllm.replicas import local_replicas
+from kvkeep.integrations.vllm.shares import RankShares
 from kvkeep.settings import Settings
 from kvkeep.store import assembly
 from kvkeep.store.jobs import JobId, Loaded, Result, SaveJob
@@ -42,6 +46,14 @@ class WorkerSide:
         self._blocks = cache_config.num_blocks
         groups = Groups(cache_config)
         self._groups, self._layers = groups.unsized, groups.layers
+        runner = getattr(callers.caller("WorkerBase"), "model_runner", None)
+        loaded = getattr(runner, "get_model", lambda: None)()
+        self._shares = None
+        if settings.kv_shards is not None:
+            draft = getattr(runner, "get_draft_model", lambda: None)()
+            models = [model for model in (loaded, draft) if model is not None]
+            self._shares = RankShares(config, self._layers, settings.kv_shards, models)
+        self._cuts = self._shares.cuts if self._shares is not None else ()
 
         parallel = config.parallel_config
         self._ram = settings.host_ram() // parallel.local_world_size
@@ -55,12 +67,13 @@ class WorkerSide:
             shards=dict.fromkeys(range(len(self._groups)), f"stage {stage} shard {shard}"),
             replica=Replica(replica, cache_config.kv_tp_replicas),
         )
-        self._weights: Future[bytes | None] = Future()
+        if self._shares is not None:
+            self._worker.resources.name_parts(self._shares.parts())
+        self._weights: Future[Weights | None] = Future()
         self._is_named = settings.weights_id is not None
         if settings.weights_id is not None:
-            self._weights.set_result(digest("weights_id", settings.weights_id))
+            self._weights.set_result(Weights(digest("weights_id", settings.weights_id), {}))
         else:
-            loaded = getattr(getattr(callers.caller("WorkerBase"), "model_runner", None), "get_model", lambda: None)()
             threading.Thread(target=self._identify, args=(loaded,), name="kvkeep-fingerprint", daemon=True).start()
         self._adapters = LoadedAdapters() if config.lora_config is not None else None
 
@@ -77,15 +90,21 @@ class WorkerSide:
         atexit.register(self.close)
 
     def register(self, kv_caches: dict[str, Any]) -> None:
-        tensors = [[kv_caches[name] for name, _ in layers] for layers in self._layers]
-        self._device = pages.make_device(self._groups, tensors, self._blocks, self._copier)
+        if self._shares is None:
+            groups = self._groups
+            caches = [[LayerCache(name, spec, kv_caches[name]) for name, spec in layers] for layers in self._layers]
+        else:
+            groups = [self._groups[cut.group] for cut in each_share(self._cuts)]
+            caches = self._shares.split(kv_caches)
+        tensors = [[layer.cache for layer in layers] for layers in caches]
+        self._device = pages.make_device(groups, tensors, self._blocks, self._copier)
         if (pinner := self._device.pinner) is not None:
             self._worker.resources.pin(self._ram // local_replicas(self._config.parallel_config), pinner)
-        self._setup = setup_digest(self._config, self._layers, kv_caches, is_named=self._is_named)
-        self._named_setup = setup_digest(self._config, self._layers, kv_caches, is_named=True)
+        self._setup = setup_digest(self._config, caches, self._cuts, is_named=self._is_named)
+        self._named_setup = setup_digest(self._config, caches, self._cuts, is_named=True)
         if isinstance(self._device, TorchDevice):
-            for index, (group, layers) in enumerate(zip(self._device.layout.groups, self._layers, strict=True)):
-                floats = floats_of(self._config, group, [(spec, kv_caches[name]) for name, spec in layers])
+            for index, (group, layers) in enumerate(zip(self._device.layout.groups, caches, strict=True)):
+                floats = floats_of(self._config, group, [(layer.spec, layer.cache) for layer in layers])
                 self._worker.resources.checks[index] = FiniteCheck(group.page_bytes, floats)
 
     def handshake(self) -> Handshake:
@@ -93,9 +112,10 @@ class WorkerSide:
         assert self._device is not None
         weights = self._weights.result()
         sizes = tuple(group.page_bytes for group in self._device.layout.groups)
-        fingerprint, resources = weights and digest(weights, self._setup), self._worker.resources
+        fingerprint, resources = weights and digest(weights.digest, self._setup), self._worker.resources
         learnt = resources.metadata.recall_learnt()
-        return Handshake(fingerprint, self._named_setup, sizes, self._ram, resources.tier_names, learnt)
+        shake = Handshake(fingerprint, self._named_setup, sizes, self._ram, resources.tier_names, learnt)
+        return replace(shake, cuts=self._cuts, slices=weights.slices if weights else {})
 
     def begin_step(self, orders: Orders) -> None:
         """Take a step's orders. Lookups start before the forward pass, so that their answers leave with its output."""
@@ -194,6 +214,7 @@ class WorkerSide:
 
     def _identify(self, loaded: Any) -> None:
         try:
-            self._weights.set_result(weights_digest(self._config, loaded, self._worker.resources.metadata))
+            metadata = self._worker.resources.metadata
+            self._weights.set_result(weights_digest(self._config, loaded, metadata, by_slice=bool(self._cuts)))
         except BaseException as error:
             self._weights.set_exception(error)
