@@ -12,10 +12,10 @@ from kvkeep.host.sizes import format_size
 from kvkeep.host.threads import SerialQueue, ThreadPool
 from kvkeep.store.metadata import Metadata
 from kvkeep.store.transfer.finite import FiniteCheck
-from kvkeep.store.transfer.staging import Staging
 from kvkeep.tiers.base import Tier
 from kvkeep.tiers.health import Health
 from kvkeep.tiers.record import Header
+from kvkeep.tiers.staging import Staging
 
 _CORES = os.cpu_count() or 1
 _MAX_COPIERS = 4
