@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from kvkeep.core.extents import aligned
 from kvkeep.core.placement import Placement
-from kvkeep.devices.base import Fence, Move
+from kvkeep.devices.base import Device, Fence, Move
 from kvkeep.eviction.policy import Use
 from kvkeep.host.memory import PIECE, Bytes
 from kvkeep.store.jobs import Ended, Filled, Keep, Released, Result, SaveJob, unpack
@@ -104,12 +104,13 @@ class SaveTask(CopyTask):
         with self._device() as device:
             moves = [Move(_pad(self._in_ram(offset, size), size), where) for offset, size, where in batch]
             device.to_host(moves)
-            self._inspect(moves)
+            self._inspect(device, moves)
 
-    def _inspect(self, moves: Sequence[Move]) -> None:
+    def _inspect(self, device: Device, moves: Sequence[Move]) -> None:
         """One chunk that is not finite stops the whole save: the others come from the same pass."""
+        checks = getattr(device, "checks", self._rank.checks)  # One store may serve devices of several dtypes.
         for chunk, placement in moves:
-            if (check := self._rank.checks.get(placement.group)) is not None and not check(chunk):
+            if (check := checks.get(placement.group)) is not None and not check(chunk):
                 if not self._rank.has_met_nan:
                     self._rank.has_met_nan = True
                     log.warning("The model has written NaN or infinity. Such KV is not kept, and counts as not_finite.")
@@ -164,7 +165,7 @@ class SaveTask(CopyTask):
                 moves = [Move(_pad(payload, size), placement)]
                 with self._device() as device:
                     device.to_host(moves)
-                    self._inspect(moves)
+                    self._inspect(device, moves)
                 self._write_payload(watched, write, payload)
 
     def _write_payload(self, watched: WatchedTier, write: _Write, payload: Bytes) -> None:
