@@ -11,10 +11,14 @@ from kvkeep.store.planning.manager import Manager
 from kvkeep.store.transfer.resources import Replica, Resources
 from kvkeep.store.transfer.worker import Worker
 from kvkeep.tiers.registry import open_tiers
+from kvkeep.tiers.sealed.key import load_secret
 
 
 def open_trace(settings: Settings) -> TraceWriter | None:
-    return TraceWriter(settings.trace, settings.timeout) if settings.trace else None
+    if settings.trace is None:
+        return None
+    secret = load_secret(settings)
+    return TraceWriter(settings.trace, settings.timeout, secret and secret.derive("trace"))
 
 
 def make_manager(

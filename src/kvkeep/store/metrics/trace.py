@@ -7,6 +7,7 @@ the trace, so that all processes and later runs agree on it, and the trace itsel
 import contextlib
 import fcntl
 import gzip
+import hmac
 import json
 import logging
 import os
@@ -45,8 +46,10 @@ class _Request(NamedTuple):
 class TraceWriter:
     """A thread does the writing, so a request never waits for it. Lines that cannot be written are lost."""
 
-    def __init__(self, path: Path, timeout: float) -> None:
+    def __init__(self, path: Path, timeout: float, secret: bytes | None = None) -> None:
+        """With a `secret`, the table holds keyed hashes, which confirm no guessed prompt."""
         self._path = path
+        self._secret = secret
         self._is_gzipped = path.suffix == ".gz"
         self._timeout = timeout
         self._queue: queue.SimpleQueue[_Request | threading.Event | None] = queue.SimpleQueue()
@@ -122,7 +125,7 @@ class TraceWriter:
             start, first = sql.execute("SELECT time, id FROM start").fetchone()
             lines = []
             for when, names, tokens, block_tokens in requests:
-                keys = [name[:16] for name in names] + [None] * (tokens % block_tokens > 0)
+                keys = [self._listed(name) for name in names] + [None] * (tokens % block_tokens > 0)
                 fields = {
                     "timestamp": max(round((when - start) * 1000), 0),
                     "input_length": tokens,
@@ -132,6 +135,9 @@ class TraceWriter:
                 }
                 lines.append(json.dumps(fields) + "\n")
         return lines
+
+    def _listed(self, name: Key) -> bytes:
+        return (hmac.digest(self._secret, name, "sha256") if self._secret else name)[:16]
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[int]:
