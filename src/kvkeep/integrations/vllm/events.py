@@ -40,6 +40,8 @@ class Publisher:
 
     def collect(self) -> None:
         for stored, group, keys in self._ram_events:
+            if group != self._numbers.index(self._numbers[group]):  # A block's first share stands for all of them.
+                continue
             if stored:
                 self._events += self._stored(group, keys)
             else:

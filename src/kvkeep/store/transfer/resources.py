@@ -68,8 +68,9 @@ class Resources:
         """By group: what a chunk must pass before it is kept. A front that knows its pages' numbers sets these."""
         self.has_met_nan = False
         self._timeout = timeout
-        self._shards = shards
+        self._parts = {group: f"{group}/{shard}" for group, shard in shards.items() if shard}
         self._replica = replica
+        self._replicas: Mapping[str, Replica] = {}
         copiers = min(_CORES, _MAX_COPIERS)
         self.loaders = ThreadPool("load", copiers, resident=True)
         self.saver = ThreadPool("save", 1, resident=True)
@@ -79,11 +80,15 @@ class Resources:
 
     def part(self, group: int) -> str:
         """What tells this rank's records of a group from others with the same keys."""
-        return f"{group}/{self._shards[group]}" if self._shards.get(group) else str(group)
+        return self._parts.get(group) or str(group)
+
+    def name_parts(self, parts: Mapping[str, Replica]) -> None:
+        """Where groups are shares of heads: each one's part, in order, and this rank's place in its replicas."""
+        self._parts, self._replicas = dict(enumerate(parts)), parts
 
     def looks_after(self, watched: WatchedTier, header: Header) -> bool:
         """Ranks with the same bytes split a shared tier's chunks by their keys. What each sees there may differ."""
-        number, among = self._replica
+        number, among = self._replicas.get(header.part, self._replica)
         return among == 1 or not watched.tier.is_shared or int.from_bytes(header.keys[0][:4]) % among == number
 
     def pin(self, ram: int, pinner: Pinner) -> None:
