@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 from kvkeep.core.cover import Piece
 from kvkeep.core.keys import Key
+from kvkeep.core.position import Position
 from kvkeep.eviction.policy import Use
 from kvkeep.host.memory import Bytes
 from kvkeep.tiers.record import Header
@@ -19,6 +20,8 @@ class Pages(NamedTuple):
 
     part: str
     keys: Sequence[Key]
+    position: Position | None = None
+    """Given in a lookup, whose runs are all of one sequence. A load's runs each lie within one cell."""
 
 
 class Ref(NamedTuple):

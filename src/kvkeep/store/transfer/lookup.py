@@ -47,14 +47,15 @@ class LookupTask(Task):
         runs, flags, located = [], [], self._rank.located
         for chunk, present in zip(self._job.chunks, self._present, strict=True):
             for hole in holes(present):
-                runs.append(Pages(self._rank.part(chunk.group), chunk.keys[hole.start : hole.stop]))
+                position = chunk.position and chunk.position.within(chunk.keys, hole)
+                runs.append(Pages(self._rank.part(chunk.group), chunk.keys[hole.start : hole.stop], position))
                 flags.append(present[hole.start : hole.stop])
         with self._reading(self._rank.tiers[number]) as tier:
             covers = tier.locate(runs)
         if len(located) > _MOST_LOCATED:
             located.clear()
         with self._answer.access():
-            for (part, keys), present, pieces in zip(runs, flags, covers, strict=True):
+            for (part, keys, _), present, pieces in zip(runs, flags, covers, strict=True):
                 for run, ref, first in pieces:
                     if ref is not None:
                         present[run.start : run.stop] = True
