@@ -37,8 +37,7 @@ class SealedTier:
         return self.inner.is_degraded
 
     def locate(self, runs: Sequence[Pages]) -> list[list[Piece[Ref]]]:
-        part, keys = self._cipher.blind_part, self._cipher.blind_keys
-        return self.inner.locate([run._replace(part=part(run.part), keys=keys(run.keys)) for run in runs])
+        return self.inner.locate(list(map(self._blind_run, runs)))
 
     def read(self, ref: Ref, buffer: Bytes) -> tuple[Header, Bytes]:
         with _borrow(self._reads, len(buffer)) as sealed:
@@ -63,6 +62,11 @@ class SealedTier:
         self.inner.close()
         self._reads.close()
         self._writes.close()
+
+    def _blind_run(self, run: Pages) -> Pages:
+        blind = self._cipher.blind_keys
+        position = run.position and run.position._replace(following=blind(run.position.following))
+        return Pages(self._cipher.blind_part(run.part), blind(run.keys), position)
 
     def _blind_use(self, use: Use) -> Use:
         blind = self._cipher.blind_keys
