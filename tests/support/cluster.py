@@ -78,6 +78,17 @@ class Cluster:
         self._dispatch(job, request.lease)
         return request
 
+    def start_prefetch(self, tokens, held=0, **options):
+        keys = self.engine.keys(tokens, **options)
+        assert self.manager.prefetches.add(keys, held)
+        self.send_prefetches()
+        return keys
+
+    def send_prefetches(self):
+        for order in self.manager.prefetches.plan():
+            for worker in self.workers:
+                worker.prefetch(pickle.loads(pickle.dumps(order)))
+
     def lookup(self, tokens):
         ticket = self.start_lookup(tokens)
         self.settle()
@@ -105,7 +116,8 @@ class Cluster:
         if at is None:
             result = pickle.loads(pickle.dumps(source.popleft()))
             if self.manager.receive(result) and isinstance(result, Found | Loaded | Released):
-                self._leases.pop(result.job).release()
+                self._leases.pop(result.job, Lease()).release()
+            self.send_prefetches()
         else:
             source.pop(at)()
         return True

@@ -2,9 +2,10 @@
 
 Every rank gets every job, and answers each with all of its results, whatever happens:
 
-    LookupJob   Found
-    LoadJob     Progressed for some of its stages, then Loaded
-    SaveJob     Filled and Released, then Ended
+    LookupJob     Found
+    PrefetchJob   Prefetched
+    LoadJob       Progressed for some of its stages, then Loaded
+    SaveJob       Filled and Released, then Ended
 """
 
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ from typing import NamedTuple, NewType, TypeVar
 
 from kvkeep.core.hits import Present
 from kvkeep.core.keys import Key, split_keys
+from kvkeep.core.layout import Layout
 from kvkeep.core.placement import Placement, Span, place
 from kvkeep.core.position import Position
 from kvkeep.eviction.policy import Use
@@ -86,6 +88,14 @@ class Keep(NamedTuple):
     placement: Placement | None
 
 
+class Arrival(NamedTuple):
+    """Pages that a prefetch has brought into RAM, and the tier that had them."""
+
+    tier: str
+    group: int
+    run: range
+
+
 @dataclass(frozen=True)
 class LookupJob:
     """Find out which pages of these chunks the tiers below RAM have, within `seconds`."""
@@ -93,6 +103,24 @@ class LookupJob:
     id: JobId
     seconds: float
     chunks: tuple[Chunk, ...]
+
+
+@dataclass(frozen=True)
+class PrefetchJob:
+    """Fill these chunks in RAM from the tiers below it, within `seconds`. Each is listed on its own."""
+
+    id: JobId
+    seconds: float
+    layout: Layout
+    chunks: tuple[Chunks, ...]
+
+
+@dataclass(frozen=True)
+class Cancel:
+    """Start no more of a job's copies. `reason` is counted as its fault."""
+
+    job: JobId
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -130,6 +158,15 @@ class Found:
     present: tuple[Present, ...]
     remote_share: float
     """The fraction of them that only a shared tier has."""
+    tally: Tally
+
+
+@dataclass(frozen=True)
+class Prefetched:
+    """These pages are in this rank's RAM, and it has stopped writing there."""
+
+    job: JobId
+    arrivals: tuple[Arrival, ...]
     tally: Tally
 
 
@@ -176,8 +213,9 @@ class Ended:
     """False if a tier that others share went without some of it."""
 
 
-Job = LookupJob | LoadJob | SaveJob
-Result = Found | Progressed | Loaded | Filled | Released | Ended
+Job = LookupJob | PrefetchJob | LoadJob | SaveJob
+PrefetchOrder = LookupJob | PrefetchJob | Cancel
+Result = Found | Prefetched | Progressed | Loaded | Filled | Released | Ended
 
 
 def by_place(items: list[T], places: list[int]) -> list[T]:

@@ -1,9 +1,11 @@
 """What a caller holds while a job runs. The manager fills these in as results arrive."""
 
+import math
 import time
 from dataclasses import dataclass, field
 
 from kvkeep.core.hits import Present
+from kvkeep.core.keys import Keys
 from kvkeep.core.placement import Span
 from kvkeep.store.jobs import JobId
 
@@ -32,6 +34,22 @@ class Lookup(Ticket):
     """Of the pages that were found below RAM, the fraction that only a tier on other hosts has."""
 
 
+@dataclass(eq=False, kw_only=True)
+class Prefetch(Ticket):
+    """A job that brings a waiting request's hit into RAM. When it is `done`, lookups find there what has arrived."""
+
+    keys: Keys
+    sources: list[Span]
+    """The pages of each chunk, the most valuable first. They are on no device, so their numbers mean nothing."""
+    size: int
+    due: float = math.inf
+    """When it is given up, once a request is waiting for it."""
+
+    @property
+    def visible(self) -> bool:
+        return self.done
+
+
 @dataclass(eq=False)
 class Load(Ticket):
     """A load. Use its pages only when it is `done` and `complete`."""
@@ -44,6 +62,8 @@ class Load(Ticket):
     """Where they came from."""
     ram_share: float = 0.0
     """The fraction of its bytes that is to come from RAM. It is known from the start."""
+    prefetched: dict[str, float] = field(default_factory=dict)
+    """By tier, the fraction of those bytes that was prefetched from there. They are reported under that tier."""
     stages: int = 1
     """More than one if it is layered."""
     arrived: int = 0

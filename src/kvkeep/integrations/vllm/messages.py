@@ -6,7 +6,7 @@ from typing import NamedTuple
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 
 from kvkeep.core.shares import Cut
-from kvkeep.store.jobs import JobId, LoadJob, LookupJob, Result, SaveJob
+from kvkeep.store.jobs import JobId, LoadJob, LookupJob, PrefetchOrder, Result, SaveJob
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,7 @@ class Orders(base.KVConnectorMetadata):
     """One step's work for every rank. Copies come with the id of their request."""
 
     lookups: list[LookupJob] = field(default_factory=list)
+    prefetches: list[PrefetchOrder] = field(default_factory=list)
     loads: list[tuple[str, LoadJob, AdapterUse | None]] = field(default_factory=list)
     saves: list[tuple[str, SaveJob]] = field(default_factory=list)
     cancelled: list[JobId] = field(default_factory=list)

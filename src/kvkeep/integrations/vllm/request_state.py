@@ -79,8 +79,10 @@ class RequestState:
         return is_proved and not (self.is_corrupted or self.is_stale)
 
     def make_keys(self, layout: Layout, namespace: bytes, label: str) -> None:
+        """Call this once its adapter has been read. A request that cannot be cached gets none."""
         adapter = self.adapter.result() if self.adapter else b""
-        assert adapter is not None
+        if not self.limit or adapter is None:
+            return
         salt = self.request.cache_salt or ""
         self.keys = Keys(
             layout, namespace, salt=salt, adapter=adapter, media=self.media, model=label, hints=_hints(self.request)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from vllm.v1.request import RequestStatus
 
+from kvkeep.core.keys import Keys
 from kvkeep.core.retention import State
 from kvkeep.host.sizes import format_size
 from kvkeep.integrations.vllm import blocks, versions
@@ -21,6 +22,7 @@ from kvkeep.integrations.vllm.namespace import Namespace
 from kvkeep.integrations.vllm.replicas import local_replicas
 from kvkeep.integrations.vllm.request_state import RequestState, start_request, transfer_params
 from kvkeep.integrations.vllm.saves import Saver
+from kvkeep.integrations.vllm.waiting import Waiting
 from kvkeep.settings import Settings
 from kvkeep.store import assembly
 from kvkeep.store.jobs import Released, Result
@@ -93,6 +95,7 @@ class SchedulerSide:
         self._orders = Orders()
         self.meter = Meter(self._manager)
         self.saver = Saver(config, self._groups, self._layout, chunk_tokens, kv_cache, self._manager, self.meter)
+        self.waiting = Waiting(self._manager.prefetches, kv_cache, self._handoff, self.saver.publisher)
 
     def match(self, request: Any, held: int) -> int | None:
         """The tokens that can be loaded beyond `held`, or None while that is not known. It leases nothing."""
@@ -103,14 +106,81 @@ class SchedulerSide:
             state.has_stepped_back = True
             self._admission.step_back(request)
             return None
-        tokens = self._look_up(state, held)
-        return tokens if tokens is not None and self._admission.allows(request, loads=tokens > 0) else None
+        if (tokens := self._look_up(state, held)) is None:
+            self.waiting.defer(request.request_id)
+            return None
+        return tokens if self._admission.allows(request, loads=tokens > 0) else None
 
     def admit(self, request: Any, tables: blocks.Tables, external: int) -> None:
         """vLLM has given the request blocks, and `external` tokens of them are to be loaded."""
-        state = self._requests.get(request.request_id)
-        if state is None:
-            return
+        if (state := self._requests.get(request.request_id)) is not None:
+            self._begin(state, tables, external)
+        self.waiting.remove(request.request_id)
+
+    def sources(self, request: Any, external: int) -> tuple[int, int, int]:
+        """How many of a request's external tokens are to come from RAM, the disk and the pool."""
+        state = self._requests[request.request_id]
+        share, prefetched = (state.load.ram_share, state.load.prefetched) if state.load is not None else (0, {})
+        in_ram = round(external * share * (1 - sum(prefetched.values())))
+        remote = share * prefetched.get("pool", 0) + (1 - share) * state.remote_share
+        in_pool = min(round(external * remote), external - in_ram)
+        return in_ram, external - in_ram - in_pool, in_pool
+
+    def plan_step(self, output: Any) -> Orders:
+        if self.namespace.needs_confirming and output.num_scheduled_tokens:
+            self.namespace.confirm()
+        if output.has_sync_kv_loads or self._unproved_steps:
+            self._await_sibling(output)
+        self._admitted.clear()
+        offers = output.kv_connector_block_state.boundary_state_offloads
+        for name in {**output.num_scheduled_tokens, **offers} if offers else output.num_scheduled_tokens:
+            state = self._requests.get(name)
+            if state is not None and state.keys is not None:
+                self.saver.save(self._orders, state, output.num_scheduled_tokens.get(name, 0), offers.get(name, ()))
+        orders, self._orders = self._orders, Orders()
+        if not self.namespace.needs_confirming:
+            self.waiting.take_on(self._keys_to_prefetch)
+        orders.prefetches = self.waiting.end_step()
+        self.saver.end_step(orders)
+        self._admission.end_step()
+        if not output.num_scheduled_tokens and self._may_idle and (self.is_busy or self._awaits_a_producer()):
+            orders.is_idle = all(state.request.status != RequestStatus.RUNNING for state in self._requests.values())
+        return orders
+
+    def receive(self, results: Iterable[Result]) -> None:
+        for result in results:
+            if self._manager.receive(result) and isinstance(result, Released):
+                self.saver.leases.release(result.job)
+        if self.saver.publisher is not None:
+            self.saver.publisher.collect()
+        self.meter.collect()
+
+    def finish(self, request: Any) -> dict[str, Any] | None:
+        """Returns the `kv_transfer_params` of its reply."""
+        if (state := self._requests.pop(request.request_id, None)) is not None:
+            self._cancel_load(state)
+            self.saver.wind_up(self._orders, state)
+        self._admission.release(request.request_id)
+        if self.waiting.remove(request.request_id):
+            self.meter.collect()
+        miss = state and (state.keys.miss if state.keys is not None else "uncacheable")
+        log.debug("Request %s has ended. Its miss: %s.", request.request_id, miss)
+        reply = self._handoff.promise(request, state if self._manager.saves_are_shared else None)
+        return {**(reply or {}), "kvkeep_miss": miss} if transfer_params(request).get("kvkeep_explain") else reply
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether an idle engine should go on stepping, so that jobs reach the ranks and their results come back."""
+        return self.meter.expects_results or bool(self._manager.open_lookups or self._manager.prefetches.open)
+
+    def close(self) -> None:
+        if self._trace is not None:
+            self._trace.close()
+        if self._hasher is not None:
+            self._hasher.close()
+
+    def _begin(self, state: RequestState, tables: blocks.Tables, external: int) -> None:
+        request = state.request
         self._admission.claim(request)
         self.namespace.note_use(request)
         if (state.keys is None or versions.skips_reading(request)) and not request.num_preemptions:
@@ -136,61 +206,6 @@ class SchedulerSide:
                 state.saved = state.ram_hit = external
                 state.owes_prefix = self._has_tiers
 
-    def sources(self, request: Any, external: int) -> tuple[int, int, int]:
-        """How many of a request's external tokens are to come from RAM, the disk and the pool."""
-        state = self._requests[request.request_id]
-        in_ram = round(external * state.load.ram_share) if state.load is not None else 0
-        in_pool = round((external - in_ram) * state.remote_share)
-        return in_ram, external - in_ram - in_pool, in_pool
-
-    def plan_step(self, output: Any) -> Orders:
-        if self.namespace.needs_confirming and output.num_scheduled_tokens:
-            self.namespace.confirm()
-        if output.has_sync_kv_loads or self._unproved_steps:
-            self._await_sibling(output)
-        self._admitted.clear()
-        offers = output.kv_connector_block_state.boundary_state_offloads
-        for name in {**output.num_scheduled_tokens, **offers} if offers else output.num_scheduled_tokens:
-            state = self._requests.get(name)
-            if state is not None and state.keys is not None:
-                self.saver.save(self._orders, state, output.num_scheduled_tokens.get(name, 0), offers.get(name, ()))
-        orders, self._orders = self._orders, Orders()
-        self.saver.end_step(orders)
-        self._admission.end_step()
-        if not output.num_scheduled_tokens and self._may_idle and (self.is_busy or self._awaits_a_producer()):
-            orders.is_idle = all(state.request.status != RequestStatus.RUNNING for state in self._requests.values())
-        return orders
-
-    def receive(self, results: Iterable[Result]) -> None:
-        for result in results:
-            if self._manager.receive(result) and isinstance(result, Released):
-                self.saver.leases.release(result.job)
-        if self.saver.publisher is not None:
-            self.saver.publisher.collect()
-        self.meter.collect()
-
-    def finish(self, request: Any) -> dict[str, Any] | None:
-        """Returns the `kv_transfer_params` of its reply."""
-        if (state := self._requests.pop(request.request_id, None)) is not None:
-            self._cancel_load(state)
-            self.saver.wind_up(self._orders, state)
-        self._admission.release(request.request_id)
-        miss = state and (state.keys.miss if state.keys is not None else "uncacheable")
-        log.debug("Request %s has ended. Its miss: %s.", request.request_id, miss)
-        reply = self._handoff.promise(request, state if self._manager.saves_are_shared else None)
-        return {**(reply or {}), "kvkeep_miss": miss} if transfer_params(request).get("kvkeep_explain") else reply
-
-    @property
-    def is_busy(self) -> bool:
-        """Whether an idle engine should go on stepping, so that jobs reach the ranks and their results come back."""
-        return self.meter.expects_results
-
-    def close(self) -> None:
-        if self._trace is not None:
-            self._trace.close()
-        if self._hasher is not None:
-            self._hasher.close()
-
     def _look_up(self, state: RequestState, held: int) -> int | None:
         request, state.held = state.request, held
         state.reuses_blocks |= held > 0 or self._has_partial_hits
@@ -200,11 +215,12 @@ class SchedulerSide:
         if state.keys is None:
             if state.adapter is not None and not state.adapter.done():
                 return None if waited < self._timeout else 0
-            if not state.limit or (state.adapter is not None and state.adapter.result() is None):
-                return 0
             state.make_keys(self._layout, self.namespace.value, self._label)
-        if state.load_has_failed or versions.skips_reading(request):
+        if state.keys is None or state.load_has_failed or versions.skips_reading(request):
             return 0
+        prefetches = self._manager.prefetches
+        if prefetches.open and prefetches.wait_for(state.keys_to(min(request.num_tokens, state.limit)), held):
+            return None
         if state.lookup is not None and state.lookup.is_early:
             state.again_at, state.lookup = now + max(now - state.again_at, _POLL_SECONDS), None
         if state.lookup is None or held < state.held_at_lookup:
@@ -227,9 +243,16 @@ class SchedulerSide:
                 self._orders.lookups.append(job)
         return max(state.lookup.tokens - held, 0) if state.lookup.done and not state.lookup.is_early else None
 
+    def _keys_to_prefetch(self, request: Any) -> Keys | None:
+        state = self._requests.get(request.request_id) or self._add_request(request)
+        if state.keys is None and (state.adapter is None or state.adapter.done()):
+            state.make_keys(self._layout, self.namespace.value, self._label)
+        return None if state.keys is None else state.keys_to(min(request.num_tokens, state.limit))
+
     def _forget(self) -> None:
         """The namespace has moved. What is shared stays right for those who share it."""
         self._manager.clear_ram()
+        self.waiting.start_over()
         for state in self._requests.values():
             self._cancel_load(state)
             # A request that keeps its blocks has KV of the old weights. It gets keys again only if it starts over.

@@ -12,6 +12,7 @@ from kvkeep.core.placement import Span, cells
 from kvkeep.core.retention import Full
 from kvkeep.core.stages import stage_count
 from kvkeep.store.jobs import JobId, Loaded, LoadJob, Progressed, RamRead, TierRead
+from kvkeep.store.metrics.stats import Tally
 from kvkeep.store.tickets import Load
 
 if TYPE_CHECKING:
@@ -78,6 +79,7 @@ class LoadPlanner:
         seconds = allowance(manager.timeout if seconds is None else seconds, size)
         ticket = Load(next(manager.job_ids), seconds, present=absent(keys.layout, len(keys)))
         ticket.ram_share = 1 - _size(keys, [read.span for read in from_tiers]) / size if from_tiers else 1.0
+        ticket.prefetched = manager.prefetches.credit(keys, [read.span for read in from_ram])
         if layered and from_ram and not from_tiers:  # A record that is yet to be read may yet be damaged.
             ticket.stages = stage_count(keys.layout, largest)
         self.open[ticket.id] = _OpenLoad(ticket, entries, keys, tuple(spans), tokens, [0] * (ticket.stages + 1))
@@ -97,11 +99,13 @@ class LoadPlanner:
         ticket = state.ticket
         ticket.complete = all(result.complete for result in results)
         ticket.present = _arrived(ticket.present, results[:1] if ticket.complete else results)
-        tiers = {tier for result in results for name, tier in result.tally if name == "loaded_bytes"}
+        tallies = [_by_origin(result.tally, ticket.prefetched) for result in results]
+        manager.counters.add(tallies)
+        tiers = {tier for tally in tallies for name, tier in tally if name == "loaded_bytes"}
         ticket.tiers = tuple(tier for tier in ("ram", *manager.lower_tiers) if tier in tiers)
         wanted = state.tokens or _tokens(state.keys, state.spans)
         usable = wanted if ticket.complete else 0 if state.tokens else _usable(state, wanted)
-        manager.counters.load(state.keys, wanted, usable, [result.tally for result in results])
+        manager.counters.load(state.keys, wanted, usable, tallies)
         manager.counters.time("load", ticket)
         ticket.done = True
         manager.ram.release(state.leased)
@@ -113,6 +117,18 @@ def _arrived(nothing: list[Present], results: list[Loaded]) -> list[Present]:
     for group, run in results[0].runs:
         present[group][run.start : run.stop] = True
     return list(map(and_, present, _arrived(nothing, results[1:]))) if results[1:] else present
+
+
+def _by_origin(tally: Tally, prefetched: dict[str, float]) -> Tally:
+    """A rank's counts, with the bytes that were prefetched under the tiers that had them."""
+    if not prefetched:
+        return tally
+    moved, in_ram, share = tally.copy(), tally["loaded_bytes", "ram"], 0.0
+    for tier, part in prefetched.items():
+        size, share = round((share + part) * in_ram) - round(share * in_ram), share + part
+        moved["loaded_bytes", tier] += size
+        moved["loaded_bytes", "ram"] -= size
+    return +moved
 
 
 def _size(keys: Keys, spans: Sequence[Span]) -> int:

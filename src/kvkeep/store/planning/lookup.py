@@ -8,6 +8,7 @@ import numpy as np
 
 from kvkeep.core.hits import Present, absent, hit_limit, holes, longest_hit
 from kvkeep.core.keys import Keys
+from kvkeep.core.layout import Layout
 from kvkeep.core.position import Position
 from kvkeep.store.jobs import Chunk, Found, JobId, LookupJob
 from kvkeep.store.metrics.miss_reasons import first_fault
@@ -59,14 +60,9 @@ class LookupPlanner:
         ticket = Lookup(next(manager.job_ids), manager.timeout if seconds is None else seconds)
         length, tokens = len(keys), manager.uses.chunk_tokens(keys)
         limit = hit_limit(keys.layout, length)
-        state = _OpenLookup(
-            ticket, keys, length, limit, absent(keys.layout, limit), [], held, awaited, is_patient, counts
-        )
-        for present, flags in zip(state.present, on_device, strict=False):
-            present |= flags
+        found = pages_on_device(keys.layout, limit, held, on_device)
+        state = _OpenLookup(ticket, keys, length, limit, found, [], held, awaited, is_patient, counts)
         for index, (group, present) in enumerate(zip(keys.layout.groups, state.present, strict=True)):
-            for run in group.needed(held - held % group.page_tokens) if held else ():
-                present[run.start : run.stop] = True
             for run, entries, _, _ in manager.ram.cover(keys, index, range(len(present)), group.cell_pages(tokens)):
                 if entries:
                     present[run.start : run.stop] = True
@@ -103,3 +99,14 @@ class LookupPlanner:
                 )
                 counters.miss(keys, cause, limit - ticket.tokens)
             counters.time("lookup", ticket)
+
+
+def pages_on_device(layout: Layout, tokens: int, held: int, flags: Sequence[Present]) -> list[Present]:
+    """Of the first `tokens`, the pages that are flagged, and those that the engine needs to continue at `held`."""
+    found = absent(layout, tokens)
+    for present, flagged in zip(found, flags, strict=False):
+        present |= flagged[: len(present)]
+    for group, present in zip(layout.groups, found, strict=True) if held else ():
+        for run in group.needed(held - held % group.page_tokens):
+            present[run.start : run.stop] = True
+    return found

@@ -2,6 +2,7 @@
 
 It is single-threaded, does no I/O and never waits. `lookup`, `load` and `save` each return a ticket, and a job unless
 the ticket is done already. The owner hands each job to every rank's worker, in order, and their results to `receive`.
+It does the same with what `prefetches.plan` returns.
 """
 
 import itertools
@@ -10,12 +11,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from kvkeep.eviction.policy import Policy
-from kvkeep.store.jobs import Ended, Filled, Found, JobId, Loaded, Progressed, Released, Result
+from kvkeep.store.jobs import Ended, Filled, Found, JobId, Loaded, Prefetched, Progressed, Released, Result
 from kvkeep.store.metrics.miss_reasons import Counters
 from kvkeep.store.metrics.stats import Stats
 from kvkeep.store.planning.chunk_order import Uses, Witness
 from kvkeep.store.planning.load import LoadPlanner
 from kvkeep.store.planning.lookup import LookupPlanner
+from kvkeep.store.planning.prefetch import PrefetchPlanner
 from kvkeep.store.planning.ram_index import RamEvent, RamIndex
 from kvkeep.store.planning.save import SavePlanner
 
@@ -44,6 +46,7 @@ class Manager:
         self.lookup, self.load = self._lookups.lookup, self._loads.load
         self.save, self.drop_save = self._saves.save, self._saves.drop_save
         self.saves, self.saves_of = self._saves.saves, self._saves.saves_of
+        self.prefetches = PrefetchPlanner(self, ram)
         self._answers: defaultdict[tuple[JobId, type], list[Any]] = defaultdict(list)
 
     @property
@@ -55,7 +58,8 @@ class Manager:
         return self._saves.are_shared
 
     def clear_ram(self) -> None:
-        """Forget all that RAM holds, and all that saves in flight were going to add to it."""
+        """Forget all that RAM holds, and all that jobs in flight were going to add to it."""
+        self.prefetches.end_all()
         self.ram.remove(self.ram.entries())
 
     def watch_ram(self) -> list[RamEvent]:
@@ -76,11 +80,13 @@ class Manager:
         if len(results) < self.ranks:
             return False
         del self._answers[result.job, type(result)]
-        if isinstance(result, Found | Loaded | Ended):
+        if isinstance(result, Found | Prefetched | Ended):
             self.counters.add([result.tally for result in results])
         match result:
             case Found():
                 self._lookups.found(result.job, results)
+            case Prefetched():
+                self.prefetches.prefetched(result.job, results)
             case Loaded():
                 self._loads.loaded(result.job, results)
             case Filled():
@@ -93,7 +99,7 @@ class Manager:
 
     def stats(self) -> Stats:
         stats, saves = self.counters.snapshot(), self.saves()
-        stats.jobs = len(self._lookups.open) + len(self._loads.open) + len(saves)
+        stats.jobs = len(self._lookups.open) + len(self.prefetches.open) + len(self._loads.open) + len(saves)
         stats.leases = self.ram.leases + len(self._loads.open) + sum(not save.done for save in saves)
         stats.ram_bytes, stats.evictions["ram"] = self.ram.used, self.ram.evictions
         return stats

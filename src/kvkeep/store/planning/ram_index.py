@@ -6,7 +6,7 @@ of its first page. Only entries that share a page, as where sequences branch ins
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from itertools import chain, islice, pairwise
+from itertools import chain, islice, pairwise, takewhile
 from typing import NamedTuple, cast
 
 from kvkeep.core.cover import cover
@@ -95,6 +95,10 @@ class RamIndex:
         offsets = self._offset
         return [offsets[entry] for entry in entries]
 
+    def size(self, entries: Iterable[int]) -> int:
+        """The room that these entries take."""
+        return sum(map(aligned, map(self._size.__getitem__, entries)))
+
     def is_complete(self, entry: int) -> bool:
         return bool(self._state[entry] == _COMPLETE)
 
@@ -157,10 +161,11 @@ class RamIndex:
             over = unshared([entries[at] for at in own], [places[at] for at in own], self._followers)
             ranking.sink(over, ranking.clock, OVER)
 
-    def reserve(self, entries: Sequence[int]) -> int:
+    def reserve(self, entries: Sequence[int], may_go: Callable[[int], bool] | None = None) -> int:
         """Give new entries room and a lease, in this order, until one is worth the least of all that have no lease.
 
         Returns how many got room. The others are removed: they are worth even less, and must not evict anything.
+        It also stops at the first victim that `may_go` refuses.
         """
         states, offsets, sizes, has_room = self._state, self._offset, self._size, self._has_room
         placed = 0
@@ -171,7 +176,7 @@ class RamIndex:
             if (offset := self._extents.take(size)) is not None:
                 offsets[entry], has_room[entry] = offset, True
                 placed += 1
-            elif victims := self.ranking.lowest(min(len(entries) - placed, _MOST_VICTIMS), self._leases.__getitem__):
+            elif victims := self._victims(min(len(entries) - placed, _MOST_VICTIMS), may_go):
                 # The usual case in a full tier: each takes the place of a victim of its size.
                 for victim, entry in zip(victims, entries[placed : placed + len(victims)], strict=False):
                     if not (states[victim] == _COMPLETE and states[entry] and sizes[victim] == sizes[entry] == size):
@@ -241,6 +246,10 @@ class RamIndex:
             leases[entry] -= 1
             if not states[entry]:
                 self._free(entry)
+
+    def _victims(self, most: int, may_go: Callable[[int], bool] | None) -> list[int]:
+        victims = self.ranking.lowest(most, self._leases.__getitem__)
+        return victims if may_go is None else list(takewhile(may_go, victims))
 
     def _search(self, group: int, keys: list[Key], start: int, size: int, least: int) -> list[Held]:
         """`keys` are a sequence's pages from `start` on, where a cell begins. Entries count from the state `least`."""

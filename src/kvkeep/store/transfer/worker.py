@@ -4,13 +4,28 @@ import logging
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
+from kvkeep.core.layout import Layout
 from kvkeep.devices.base import Fence
 from kvkeep.host.threads import Alarms
-from kvkeep.store.jobs import Ended, Found, JobId, Loaded, LoadJob, LookupJob, Result, SaveJob
+from kvkeep.store.jobs import (
+    Cancel,
+    Ended,
+    Found,
+    JobId,
+    Loaded,
+    LoadJob,
+    LookupJob,
+    Prefetched,
+    PrefetchOrder,
+    Result,
+    SaveJob,
+)
 from kvkeep.store.transfer.load import LoadTask
 from kvkeep.store.transfer.lookup import LookupTask
+from kvkeep.store.transfer.prefetch import Backlog, PrefetchTask
 from kvkeep.store.transfer.resources import Resources
 from kvkeep.store.transfer.save import SaveTask
 from kvkeep.store.transfer.task import Task
@@ -34,9 +49,20 @@ class Worker:
         self._ended = threading.Condition()
         self._note_delay = _NOTE_SECONDS
         self._unnoted: list[LoadTask] = []
+        self._backlogs = {each.readers: Backlog(each.readers, each.tier.threads[0]) for each in resources.tiers}
 
     def look_up(self, job: LookupJob) -> None:
         self._start(job.id, LookupTask(self.resources, job, self._relay))
+
+    def prefetch(self, order: PrefetchOrder, layout: Layout | None = None) -> None:
+        """Follow an order of the prefetch planner. `layout` is this rank's, if that may differ from the manager's."""
+        if isinstance(order, LookupJob):
+            self.look_up(order)
+        elif isinstance(order, Cancel):
+            self.cancel(order.job, order.reason)
+        else:
+            job = replace(order, layout=layout or order.layout)
+            self._start(job.id, PrefetchTask(self.resources, job, self._backlogs, self._relay))
 
     def copy(self, job: LoadJob | SaveJob, fence: Fence) -> None:
         """Start a load or a save. The compute thread records `fence` after the pages' last reader and writer."""
@@ -59,8 +85,8 @@ class Worker:
             task.stop(reason)
 
     def flush(self) -> None:
-        """Wait until the jobs started so far have ended, or their deadlines have passed."""
-        tasks = dict(self._tasks)
+        """Wait until the jobs started so far have ended, or their deadlines have passed. It skips prefetches."""
+        tasks = {job: task for job, task in self._tasks.copy().items() if not isinstance(task, PrefetchTask)}
         deadline = max((task.deadline for task in tasks.values()), default=0.0)
         with self._ended:
             self._ended.wait_for(lambda: tasks.keys().isdisjoint(list(self._tasks)), deadline - time.monotonic())
@@ -96,10 +122,10 @@ class Worker:
                 task.note_use()
 
     def _relay(self, result: Result) -> None:
-        if isinstance(result, Found | Loaded | Ended):
+        if isinstance(result, Found | Prefetched | Loaded | Ended):
             self._alarms.clear(result.job)
             with self._ended:
-                if isinstance(task := self._tasks.pop(result.job), LoadTask) and self.resources.tiers:
+                if type(task := self._tasks.pop(result.job)) is LoadTask and self.resources.tiers:
                     self._note_later(task)
                 self._ended.notify_all()
         try:
