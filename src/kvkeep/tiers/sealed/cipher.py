@@ -24,6 +24,7 @@ class Cipher:
     """Seals and opens under one key. It has no state that changes, so threads and forked processes can share it."""
 
     def __init__(self, secret: Secret) -> None:
+        self.key_id = secret.id
         self._sealing, self._naming = secret.derive("seal"), secret.derive("names")
         self._blinding = ciphers.Cipher(algorithms.AES256(secret.derive("keys")), modes.ECB())
         self._suffix = f"/key {secret.id}"
