@@ -142,7 +142,7 @@ class Settings(BaseModel):
     )
     disk: Annotated[Path | tuple[Path, ...] | Literal["off"] | None, PlainValidator(_folders)] = Field(
         None,
-        description="Disk folder, once for each drive; off for none. Default: your cache folder; off under vLLM.",
+        description="Disk folder, once for each drive; off for none. Default: your cache folder; off under a server.",
         examples=["~/kv"],
     )
     disk_size: Annotated[int | None, BeforeValidator(_cap)] = Field(
@@ -164,8 +164,8 @@ class Settings(BaseModel):
         None,
         gt=0,
         le=1024,
-        description="Cut records into N shares of the KV heads, for all tensor-parallel sizes that divide N. "
-        "Default: off.",
+        description="Under vLLM only: cut records into N shares of the KV heads, for all tensor-parallel sizes that "
+        "divide N. Default: off.",
         examples=["8"],
     )
     policy: str = Field(
@@ -193,7 +193,7 @@ class Settings(BaseModel):
     )
     weights_id: Annotated[str | None, BeforeValidator(_name)] = Field(
         None,
-        description="Under vLLM only: your name for the weights, in place of reading their files. Default: off.",
+        description="Under a server only: your name for the weights, in place of reading their files. Default: off.",
         examples=["llama-3.1-8b@0e9e39f"],
     )
 

@@ -14,7 +14,7 @@ from vllm.model_executor.layers.attention import PrefillPrefixLMAttention
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 
 from kvkeep import SettingsError, UnsupportedError
-from kvkeep.integrations.vllm import files
+from kvkeep.integrations import weight_files as files
 from tests.support.faults import flip
 from tests.vllm_front.engines import prompt
 from tests.vllm_front.rig import Rig

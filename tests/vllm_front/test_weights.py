@@ -12,7 +12,8 @@ import torch
 from vllm.model_executor import model_loader
 from vllm.v1.core.sched.interface import PauseState
 
-from kvkeep.integrations.vllm import files, fingerprint
+from kvkeep.integrations import weight_files as files
+from kvkeep.integrations.vllm import fingerprint
 from kvkeep.integrations.vllm.checksum import weights_checksum
 from kvkeep.integrations.vllm.config import combine, transfer_config
 from tests.vllm_front import engines
@@ -72,7 +73,7 @@ def test_a_model_that_loads_from_other_folders_is_unknown(config, log, loaded):
 
 
 def test_named_weights_are_not_read_and_their_loader_does_not_matter(config, disk, monkeypatch):
-    monkeypatch.setattr(files, "weight_files", None)
+    monkeypatch.setattr(files, "listed", None)
     changes = (
         None,
         loading("runai_streamer", "s3://bucket/model"),

@@ -16,7 +16,7 @@ from vllm.lora.worker_manager import WorkerLoRAManager
 
 from kvkeep.core.keys import digest
 from kvkeep.host.threads import ThreadPool
-from kvkeep.integrations.vllm import files
+from kvkeep.integrations import weight_files
 from kvkeep.integrations.vllm.messages import AdapterUse
 
 
@@ -28,17 +28,17 @@ def adapter_digest(lora: Any) -> bytes | None:
             source = Path(str(try_to_load_from_cache(lora.lora_path, "adapter_config.json"))).parent.resolve(
                 strict=True
             )
-        paths = tuple(files.weight_files(source)) if (source / "adapter_config.json").exists() else ()
-        signature = files.signature(paths)
+        paths = tuple(weight_files.listed(source)) if (source / "adapter_config.json").exists() else ()
+        signature = weight_files.signature(paths)
         found = digest(_contents(paths, signature), str(lora.is_3d_lora_weight))
-        return found if paths and signature == files.signature(paths) else None
+        return found if paths and signature == weight_files.signature(paths) else None
     except (OSError, ValueError):
         return None
 
 
 @functools.lru_cache(4096)
 def _contents(paths: tuple[Path, ...], signature: str) -> bytes:
-    return files.contents(paths)
+    return weight_files.contents(paths)
 
 
 class AdapterHasher:

@@ -2,17 +2,11 @@
 
 import json
 import logging
-import os
-import tempfile
 from typing import Any
-from urllib.parse import quote
 
-import platformdirs
-
-from kvkeep.core.keys import digest
 from kvkeep.errors import SettingsError
-from kvkeep.host.pool_url import PoolUrl
-from kvkeep.settings import Settings, load_settings
+from kvkeep.integrations.engine_settings import engine_settings, printed_settings
+from kvkeep.settings import Settings
 
 log = logging.getLogger("kvkeep")
 
@@ -23,9 +17,8 @@ _EXAMPLE = """Example: '{"kv_connector": "NixlConnector", "kv_role": "kv_both"}'
 
 
 def vllm_settings(**extra: Any) -> Settings:
-    """The settings in an extra configuration, with no disk tier unless a folder is named."""
-    settings = load_settings(**{name: value for name, value in extra.items() if name != "role"})
-    return settings if settings.disk is not None else settings.model_copy(update={"disk": "off"})
+    """The settings in the connector's extra configuration."""
+    return engine_settings(**{name: value for name, value in extra.items() if name != "role"})
 
 
 def own_role(transfer: Any) -> str:
@@ -66,23 +59,12 @@ def transfer_config(role: str = "kv_both", **explicit: Any) -> dict[str, Any]:
     """The value for `--kv-transfer-config`. It holds every setting, so the server's environment changes none."""
     settings = vllm_settings(**explicit)
     check_role(role, settings)
-    for folder in settings.folders:
-        if folder.is_file():
-            raise SettingsError(f"disk: {folder} is not a folder. Example: /mnt/nvme/kv")
-    texts: dict[str, object] = {
-        name: str(getattr(settings, name) or "off") for name in ("ram_folder", "key_file", "trace", "weights_id")
-    }
-    texts["disk"] = list(map(str, settings.disk)) if isinstance(settings.disk, tuple) else str(settings.disk)
-    texts |= {"pool": _loggable(settings.pool), "kv_shards": settings.kv_shards or "off"}
-    values = {name: "auto" if value is None else value for name, value in dict(settings, **texts).items()}
-    # A bare number below 1 MiB would be refused as a size.
-    values.update({name: f"{values[name]}B" for name in ("ram", "disk_size") if values[name] not in ("auto", 0)})
     return {
         "kv_connector": NAME,
         "kv_connector_module_path": "kvkeep",
         "kv_role": "kv_producer",
         "kv_load_failure_policy": "recompute",
-        _EXTRA: {"role": role, **values},
+        _EXTRA: {"role": role, **printed_settings(settings, "vLLM")},
     }
 
 
@@ -125,24 +107,3 @@ def _connector(value: object) -> dict[str, Any]:
     if not isinstance(value.get(_EXTRA, {}), dict):
         raise SettingsError(f"--with: the {_EXTRA} of {name} must be a JSON object. {_EXAMPLE}")
     return value
-
-
-def _loggable(url: PoolUrl | None) -> str:
-    """vLLM prints its configuration in its log, so a password goes into a file that only this user can read."""
-    if url is None or not url.password:
-        return url.text if url else "off"
-    path = platformdirs.user_config_path("kvkeep") / f"pool-password-{digest(url.user, str(url))[:8].hex()}"
-    try:
-        path.parent.mkdir(0o700, parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-            file.write(url.password)
-        os.replace(file.name, path)
-    except OSError as error:
-        raise SettingsError(
-            f"pool: vLLM would log its password, and {path} cannot be written ({error.strerror}). "
-            "Example: valkey://host?password_file=/run/secrets/pool"
-        ) from None
-    log.warning("vLLM logs its configuration, so the pool's password is in %s instead.", path)
-    server, _, query = url.text.rpartition("@")[2].partition("?")
-    options = "&".join(filter(None, [query, f"password_file={quote(str(path))}"]))
-    return f"{url.scheme}://{quote(url.user, safe='') + ':@' if url.user else ''}{server}?{options}"

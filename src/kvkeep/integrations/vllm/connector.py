@@ -15,7 +15,8 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
 from kvkeep.core.shares import check_ranks
-from kvkeep.integrations.vllm import callers, config, contract, siblings, support
+from kvkeep.integrations import callers
+from kvkeep.integrations.vllm import config, contract, siblings, support
 from kvkeep.integrations.vllm.messages import Handshake, Orders, Results
 from kvkeep.integrations.vllm.metrics import Exporter, Report
 from kvkeep.integrations.vllm.scheduler import SchedulerSide, Surroundings

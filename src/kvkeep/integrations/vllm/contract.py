@@ -3,17 +3,14 @@
 Run as a program, it says what has changed and fails. The kinds of cache are checked in `kinds.py` and `groups.py`.
 """
 
-import dis
-import functools
 import inspect
 import logging
-import pkgutil
 import sys
 from collections.abc import Iterator
-from types import CodeType
 from typing import Any
 
 from kvkeep.errors import UnsupportedError
+from kvkeep.integrations.name_check import changed_names
 from kvkeep.integrations.vllm import versions
 from kvkeep.integrations.vllm.names import NAMES
 
@@ -26,7 +23,7 @@ _OWN_HOOKS = {"request_finished"}
 def check() -> None:
     """Refuse a vLLM that has changed what kvkeep relies on, and name the first such thing."""
     hooks = _changed_hooks(load_connector())
-    if change := next(_changed_names(), None) or next(hooks, None):
+    if change := next(changed_names(NAMES), None) or next(hooks, None):
         raise _refusal(change)
 
 
@@ -39,7 +36,7 @@ def load_connector() -> Any:
     try:
         from kvkeep.integrations.vllm.connector import KVKeepConnector
     except (ImportError, AttributeError) as error:
-        raise _refusal(next(_changed_names(), str(error))) from error
+        raise _refusal(next(changed_names(NAMES), str(error))) from error
     return KVKeepConnector
 
 
@@ -60,58 +57,6 @@ def _refusal(change: str) -> UnsupportedError:
     return UnsupportedError(
         f"kvkeep cannot run with vLLM {vllm.__version__}: {change}. It is tested with vLLM {versions.TESTED}"
     )
-
-
-def _changed_names() -> Iterator[str]:
-    for path, members in NAMES.items():
-        owners = {name: owner for name in path.split("|") if (owner := _find(name)) is not None}
-        if not owners:
-            yield f"{path.split('|')[0]} is gone"
-            continue
-        name, owner = next(iter(owners.items()))
-        for member in members.split():
-            if "(" in member:
-                yield from _changed_call(name, owner, member)
-            elif not any(_has(owner, choice) for choice in member.split("|")):
-                yield f"{name}.{member.split('|')[0]} is gone"
-
-
-def _find(name: str) -> Any:
-    try:
-        return pkgutil.resolve_name(name)
-    except (ImportError, AttributeError):
-        return None
-
-
-def _has(owner: Any, name: str) -> bool:
-    """Whether a module or class has a member, or a class declares it as a field or sets it in `__init__`."""
-    return hasattr(owner, name) or any(name in _fields(cls) for cls in getattr(owner, "__mro__", ()))
-
-
-def _fields(cls: Any) -> set[str]:
-    code = getattr(inspect.unwrap(cls.__init__), "__code__", None)
-    return {*vars(cls).get("__annotations__", ()), *(_assigned(code) if code else ())}
-
-
-@functools.cache
-def _assigned(code: CodeType) -> set[str]:
-    return {step.argval for step in dis.get_instructions(code) if step.opname == "STORE_ATTR"}
-
-
-def _changed_call(path: str, owner: Any, call: str) -> Iterator[str]:
-    """A parameter may be renamed, and optional ones may follow. None may be moved, removed or newly required."""
-    name, _, listed = call.removesuffix(")").partition("(")
-    if not hasattr(owner, name):
-        yield f"{path}.{name} is gone"
-        return
-    arguments, signature = listed.split(",") if listed else [], inspect.signature(getattr(owner, name))
-    try:
-        bound = signature.bind(*arguments).arguments
-        fits = all(bound.get(argument) == argument for argument in arguments if argument in signature.parameters)
-    except TypeError:
-        fits = False
-    if not fits:
-        yield f"{path}.{name} takes ({', '.join(signature.parameters)}), not ({', '.join(arguments)})"
 
 
 def _changed_hooks(connector: Any) -> Iterator[str]:

@@ -13,13 +13,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import vllm
-from huggingface_hub import try_to_load_from_cache
 from vllm.model_executor.model_loader import _LOAD_FORMAT_TO_MODEL_LOADER
 
 from kvkeep.core.keys import digest
 from kvkeep.core.shares import Cut, each_share
 from kvkeep.core.spelling import spell
-from kvkeep.integrations.vllm import files, pages, support, versions
+from kvkeep.integrations import weight_files
+from kvkeep.integrations.model_config import IDLE_FIELDS, length_matters
+from kvkeep.integrations.vllm import pages, support, versions
 from kvkeep.integrations.vllm.pages import LayerCache
 from kvkeep.store.metadata import Metadata
 
@@ -33,9 +34,6 @@ _IDLE_OPTIONS = {
     *("concurrency", "memory_limit", "distributed"),
 }
 """The loaders' options that change only how they read."""
-_IDLE_SETTINGS = {"_name_or_path", "_commit_hash", "transformers_version"}
-_FIXED_ROPES = {"default", "linear", "llama3", "yarn", "deepseek_yarn", "proportional"}
-"""Other kinds of RoPE may be scaled by the longest length that the server allows."""
 _MEDIA_SETTINGS = (
     "mm_processor_kwargs",
     "media_io_kwargs",
@@ -69,11 +67,7 @@ def weights_digest(config: Any, loaded: Any, metadata: Metadata, *, by_slice: bo
         models = [(config.model_config, config.load_config), *drafts]
         found = [_weights_of(model, loading, config, metadata, by_slice) for model, loading in models]
     except (OSError, ValueError) as error:
-        log.warning(
-            "The weights cannot be identified: %s. Unless weights_id names them, this instance's hits will not "
-            "outlive it.",
-            error,
-        )
+        weight_files.warn_of_unknown(error)
         return None
     log.info("Identified the weights in %.2f s.", time.monotonic() - start)
     if not by_slice:
@@ -107,25 +101,9 @@ def _weights_of(model: Any, loading: Any, config: Any, metadata: Metadata, by_sl
     """This rank's share of one model's files, as it is remembered: a digest in hex, or the slices in JSON."""
     shares = config.parallel_config.local_world_size
     share = config.parallel_config.rank % shares
-    source = Path(_source(model, loading))
-    is_local = source.exists()
-    if not is_local:
-        source = _snapshot(model, loading)
-    paths = files.weight_files(source)
-    if not paths:
-        raise ValueError(f"{source} holds no weight files")
-    name = f"{'slices' if by_slice else 'weights'} {share}/{shares} {files.signature(paths)}"
-    found = metadata.recall(name)
-    if found is None:
-        part = paths, share, shares
-        found = json.dumps(files.contents_by_slice(*part)) if by_slice else files.contents(*part).hex()
-        metadata.remember(name, found)
-    # The Hub's cache fills itself after the start, but never rewrites a file.
-    latest = max(stat.st_ctime_ns for path in paths for stat in (path.stat(), path.lstat()))
-    changed = is_local and latest > _started(config)
-    if changed or not name.endswith(files.signature(paths)):
-        raise ValueError(f"the files in {source} have changed since this instance started")
-    return found
+    if (source := Path(_source(model, loading))).exists():
+        return weight_files.identify(source, share, shares, metadata, _started(config), by_slice=by_slice)
+    return weight_files.identify(_snapshot(model, loading), share, shares, metadata, None, by_slice=by_slice)
 
 
 def _snapshot(model: Any, loading: Any) -> Path:
@@ -135,10 +113,7 @@ def _snapshot(model: Any, loading: Any) -> Path:
     if vllm.envs.VLLM_USE_MODELSCOPE:
         raise ValueError("they come from ModelScope")
     revision = model.revision or getattr(model.hf_config, "_commit_hash", None)
-    for name in ("model.safetensors", "model.safetensors.index.json", "config.json", "params.json"):
-        if isinstance(path := try_to_load_from_cache(model.model, name, loading.download_dir, revision), str):
-            return Path(path).parent
-    raise ValueError(f"{model.model} is neither a local folder nor in the Hub's cache")
+    return weight_files.in_hub_cache(model.model, loading.download_dir, revision)
 
 
 def setup_digest(config: Any, groups: Sequence[Sequence[LayerCache]], cuts: Sequence[Cut], *, is_named: bool) -> bytes:
@@ -148,8 +123,6 @@ def setup_digest(config: Any, groups: Sequence[Sequence[LayerCache]], cuts: Sequ
     digest is the same for all ranks of a pipeline stage, at any tensor-parallel size.
     """
     model, cache, parallel = config.model_config, config.cache_config, config.parallel_config
-    rope = getattr(model.hf_text_config, "rope_parameters", None) or {}
-    ropes = {part.get("rope_type", "default") for part in (rope, *rope.values()) if isinstance(part, dict)}
     layers = config.compilation_config.static_forward_context
     ranks = parallel.tensor_parallel_size
     if cuts:
@@ -162,7 +135,7 @@ def setup_digest(config: Any, groups: Sequence[Sequence[LayerCache]], cuts: Sequ
         "model": [model.architecture, model.dtype, model.quantization, model.quantization_config, model.model_impl],
         "code": model.model_class_overrides,
         "window": model.disable_sliding_window,
-        "length": None if ropes <= _FIXED_ROPES else model.max_model_len,
+        "length": model.max_model_len if length_matters(model.hf_text_config) else None,
         "loading": None if is_named else [config.load_config.load_format, config.load_config.ignore_patterns],
         "media": [getattr(model.multimodal_config, name, None) for name in _MEDIA_SETTINGS],
         "cache": [cache.cache_dtype, cache.kv_cache_dtype_skip_layers, cache.kv_cache_layout],
@@ -177,7 +150,7 @@ def setup_digest(config: Any, groups: Sequence[Sequence[LayerCache]], cuts: Sequ
             for group in groups
         ],
     }
-    return digest(spell(facts | support.further_facts(config, groups), _IDLE_SETTINGS))
+    return digest(spell(facts | support.further_facts(config, groups), IDLE_FIELDS))
 
 
 def _backend(layer: Any) -> str:

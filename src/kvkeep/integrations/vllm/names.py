@@ -1,6 +1,6 @@
 """The names in vLLM that kvkeep reads or calls, for `contract.py` to check. The connector's hooks need no entry.
 
-Each module or class has its members. `a|b` is either of two. A call lists its arguments.
+Each module or class has its members, as `name_check.py` reads them.
 """
 
 _CONNECTORS = "vllm.distributed.kv_transfer.kv_connector.v1"

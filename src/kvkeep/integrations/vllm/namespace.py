@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from kvkeep.core.keys import digest
 from kvkeep.core.spelling import spell
-from kvkeep.integrations.vllm import callers
+from kvkeep.integrations import callers
 from kvkeep.integrations.vllm.checksum import weights_are_mapped, weights_checksum
 from kvkeep.integrations.vllm.messages import Handshake
 

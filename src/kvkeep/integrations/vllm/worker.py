@@ -16,7 +16,8 @@ from kvkeep.core.keys import digest
 from kvkeep.core.shares import each_share
 from kvkeep.devices.base import Device, Fence
 from kvkeep.devices.torch import TorchDevice
-from kvkeep.integrations.vllm import callers, pages
+from kvkeep.integrations import callers
+from kvkeep.integrations.vllm import pages
 from kvkeep.integrations.vllm.adapters import LoadedAdapters
 from kvkeep.integrations.vllm.fingerprint import Weights, setup_digest, weights_digest
 from kvkeep.integrations.vllm.floats import floats_of

@@ -1,6 +1,6 @@
-"""Reach the parts of vLLM that it hands to no connector: its engine, scheduler and worker, and a `MultiConnector`.
+"""Reach, and listen to, the parts of an engine that it hands to no plug-in, such as its scheduler.
 
-They are among the callers of a connector's constructor.
+They are among the callers of the plug-in's constructor.
 """
 
 import functools
@@ -19,6 +19,18 @@ def caller(class_name: str) -> Any:
 
 def is_called_by(function_name: str) -> bool:
     return any(frame.f_code.co_name == function_name for frame, _ in traceback.walk_stack(inspect.currentframe()))
+
+
+def precede(owner: Any, method: str, listener: Callable[..., object]) -> None:
+    """Before each call of one object's method, give `listener` its arguments."""
+    original = getattr(owner, method)
+
+    @functools.wraps(original)
+    def preceded(*args: Any, **kwargs: Any) -> Any:
+        listener(*args, **kwargs)
+        return original(*args, **kwargs)
+
+    setattr(owner, method, preceded)
 
 
 def follow(owner: Any, method: str, listener: Callable[..., None]) -> None:

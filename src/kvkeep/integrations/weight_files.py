@@ -1,6 +1,7 @@
 """Digests of the files that weights are loaded from."""
 
 import json
+import logging
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +10,9 @@ from pathlib import Path
 import xxhash
 
 from kvkeep.core.keys import digest
+from kvkeep.store.metadata import Metadata
+
+log = logging.getLogger("kvkeep")
 
 _WEIGHTS = {".safetensors", ".bin", ".pt", ".pth", ".gguf"}
 _BLOCK = 1 << 20
@@ -16,7 +20,47 @@ _BLOCK = 1 << 20
 _SLICE = 256 << 20
 
 
-def weight_files(source: Path) -> list[Path]:
+def identify(
+    source: Path, share: int, shares: int, metadata: Metadata, started: int | None, *, by_slice: bool = False
+) -> str:
+    """One share of a model's files, as it is remembered: a digest in hex, or the slices in JSON.
+
+    Raises a ValueError if a file has changed since `started`, in nanoseconds: it may not be what was loaded. Pass None
+    for the Hub's cache, which fills itself after the start but never rewrites a file.
+    """
+    paths = listed(source)
+    if not paths:
+        raise ValueError(f"{source} holds no weight files")
+    name = f"{'slices' if by_slice else 'weights'} {share}/{shares} {signature(paths)}"
+    found = metadata.recall(name)
+    if found is None:
+        part = paths, share, shares
+        found = json.dumps(contents_by_slice(*part)) if by_slice else contents(*part).hex()
+        metadata.remember(name, found)
+    latest = max(stat.st_ctime_ns for path in paths for stat in (path.stat(), path.lstat()))
+    if (started is not None and latest > started) or not name.endswith(signature(paths)):
+        raise ValueError(f"the files in {source} have changed since this instance started")
+    return found
+
+
+def in_hub_cache(model: str, cache: str | None, revision: str | None) -> Path:
+    """The folder in the Hub's cache that a model was loaded from."""
+    from huggingface_hub import try_to_load_from_cache
+
+    for name in ("model.safetensors", "model.safetensors.index.json", "config.json", "params.json"):
+        if isinstance(path := try_to_load_from_cache(model, name, cache, revision), str):
+            return Path(path).parent
+    raise ValueError(f"{model} is neither a local folder nor in the Hub's cache")
+
+
+def warn_of_unknown(cause: Exception) -> None:
+    log.warning(
+        "The weights cannot be identified: %s. Unless weights_id names them, this instance's hits will not outlive it.",
+        cause,
+    )
+
+
+def listed(source: Path) -> list[Path]:
     """The weights in a folder, those that its indexes name, and the code beside them. Empty if it has no weights."""
     if source.is_file():
         return [source]
