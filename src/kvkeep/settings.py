@@ -73,6 +73,12 @@ def _shards(value: object) -> object:
     return None if _is_off(value) else value
 
 
+def _age(value: object) -> object:
+    if value is True:
+        raise ValueError("True is not a duration")
+    return None if _is_off(value) else as_seconds(value)
+
+
 def _path(value: object, kind: str) -> Path:
     if not isinstance(value, str | os.PathLike) or not os.fspath(value).strip() or "\0" in os.fspath(value):
         raise ValueError(f"{value!r} is not a {kind}")
@@ -159,6 +165,13 @@ class Settings(BaseModel):
         None,
         description="Encrypt all KV that leaves memory with the key in this file, from `kvkeep keygen`. Default: off.",
         examples=["/run/secrets/kvkeep"],
+    )
+    max_age: Annotated[float | None, BeforeValidator(_age)] = Field(
+        None,
+        gt=0,
+        allow_inf_nan=False,
+        description="Remove each record this long after it was saved, however often it is used. Default: off.",
+        examples=["7d"],
     )
     kv_shards: Annotated[int | None, BeforeValidator(_shards)] = Field(
         None,

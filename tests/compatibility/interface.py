@@ -34,7 +34,7 @@ INTERNAL = {
     "Hints": {"stores"},
     "JaxDevice": {"page_count", "to_device", "to_host"},
     "JaxPages": {"owners", "slab_bytes"},
-    "Keys": {"add_media", "pages"},
+    "Keys": {"add_media", "marks", "pages", "stamp"},
     "Latency": {"counts", "observe", "sums"},
     "Layout": {"chunk_tokens", "identity", "key_tokens"},
     "Lease": {"release"},

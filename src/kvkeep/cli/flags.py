@@ -23,6 +23,7 @@ _METAVARS = {
     "disk_size": "SIZE",
     "pool": "URL",
     "key_file": "FILE",
+    "max_age": "DURATION",
     "kv_shards": "N",
     "policy": "NAME",
     "chunk_tokens": "N",

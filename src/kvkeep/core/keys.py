@@ -10,6 +10,7 @@ import numpy.typing as npt
 from kvkeep.core.digests import Key, digest
 from kvkeep.core.hints import HintsLike, Visit, read_hints
 from kvkeep.core.layout import Layout
+from kvkeep.core.stamps import Stamp, namespace_id, tenant_mark
 from kvkeep.errors import SettingsError
 
 __all__ = ["KEY_BYTES", "Key", "Keys", "Tokens", "check_text", "digest", "page_key", "split_keys"]
@@ -48,6 +49,7 @@ class Keys:
         self.visit = Visit()
         salt, adapter = check_text("salt", salt), check_text("adapter", adapter)
         self._root = digest("kvkeep key 1", namespace, layout.identity, salt, adapter)
+        self.marks = namespace_id(namespace, layout), tenant_mark(salt)
         self._media: dict[int, bytes] = {}
         self.chain: list[Key] = []
         self._rest = b""
@@ -63,6 +65,10 @@ class Keys:
     def miss(self) -> str | None:
         """Why the latest lookup or load under these keys brought less than the longest possible hit, if it did."""
         return self.visit.miss
+
+    @property
+    def stamp(self) -> Stamp:
+        return Stamp(self.model, *self.marks)
 
     def add_media(self, position: int, content: bytes) -> None:
         """Make the keys from `position` on depend on `content` too. None of them may have been made yet."""

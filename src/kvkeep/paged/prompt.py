@@ -58,7 +58,7 @@ class Prompt:
         layout = self.keys.layout
         blank = np.zeros(aligned(max(length, 1), layout.hit_tokens), np.uint32)
         keys = Keys(layout, secrets.token_bytes(32), blank, model=self.keys.model, hints=self.keys.hints)
-        keys.visit = self.keys.visit
+        keys.visit, keys.marks = self.keys.visit, self.keys.marks
         return Prompt(keys, array("I"), None, True)
 
     def key_before(self, group: int, index: int) -> Key | None:

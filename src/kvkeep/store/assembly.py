@@ -11,7 +11,7 @@ from kvkeep.store.planning.manager import Manager
 from kvkeep.store.transfer.resources import Replica, Resources
 from kvkeep.store.transfer.worker import Worker
 from kvkeep.tiers.registry import open_tiers
-from kvkeep.tiers.sealed.key import load_secret
+from kvkeep.tiers.sealed.key import key_id, load_secret
 
 
 def open_trace(settings: Settings) -> TraceWriter | None:
@@ -42,6 +42,7 @@ def make_manager(
         chunk_tokens=settings.chunk_tokens,
         ranks=ranks,
         witness=trace,
+        key_id=key_id(settings),
     )
     manager.ram.ranking.policy.restore(learnt)
     return manager

@@ -17,6 +17,7 @@ from kvkeep.core.keys import Key, split_keys
 from kvkeep.core.layout import Layout
 from kvkeep.core.placement import Placement, Span, place
 from kvkeep.core.position import Position
+from kvkeep.core.stamps import Stamp
 from kvkeep.eviction.policy import Use
 from kvkeep.store.metrics.stats import Tally
 
@@ -144,7 +145,7 @@ class SaveJob:
     id: JobId
     seconds: float
     chunks: tuple[Chunks, ...]
-    model: str
+    stamp: Stamp
     use: Use | None = None
     learnt: bytes | None = None
     """Now and then: what the RAM tier's policy has learnt, to keep for the next start."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,6 +13,7 @@ import xxhash
 
 from kvkeep.core.digests import Key, digest
 from kvkeep.core.extents import ALIGN, aligned
+from kvkeep.core.stamps import Stamp
 
 if TYPE_CHECKING:
     from kvkeep.host.memory import Bytes
@@ -26,6 +28,7 @@ _MAX_VALUES = 1 << 16
 _LENGTH_BYTES = 8
 _KEY_BYTES = 32
 _OPENING = b'{"__metadata__":{"checksum":"'
+_STAMP = re.compile(r"([0-9a-f]{16})? ([0-9a-f]{32})? [0-9]{1,12}(\.[0-9]{3})?")
 _BLANK = b"0" * 32
 _CHECKSUM = slice(_LENGTH_BYTES + len(_OPENING), _LENGTH_BYTES + len(_OPENING) + len(_BLANK))
 _FORMAT_DIGIT = _CHECKSUM.stop + len('","format":"')
@@ -57,6 +60,11 @@ class Header:
     keys: tuple[Key, ...]
     size: int
     model: str = ""
+    namespace: str = ""
+    tenant: str = ""
+    """These three are its `stamp`."""
+    saved: float = 0.0
+    """In seconds since 1970. It is 0 in a record of the first release."""
     nonce: bytes = b""
     tag: bytes = b""
     """These two are the cipher's, and only a sealed record has them."""
@@ -64,6 +72,10 @@ class Header:
     @cached_property
     def name(self) -> bytes:
         return digest(self.part, self.keys[0], self.keys[-1])[:16]
+
+    @property
+    def stamp(self) -> Stamp:
+        return Stamp(self.model[:MAX_MODEL_CHARACTERS], self.namespace, self.tenant)
 
 
 Decoder = Callable[["Bytes"], tuple[Header, "Bytes"]]
@@ -98,6 +110,8 @@ def _blank_head(header: Header) -> bytearray:
         "part": header.part,
         "keys": b"".join(header.keys).hex(),
     }
+    if header.namespace or header.tenant or header.saved:
+        metadata |= {"namespace": header.namespace, "tenant": header.tenant, "saved": f"{header.saved:.3f}"}
     if header.nonce:
         metadata |= {"nonce": header.nonce.hex(), "tag": header.tag.hex()}
     fields = {"__metadata__": metadata, "kv": _tensor(0, header.size), "padding": padding}
@@ -152,13 +166,15 @@ def parse(head: bytes) -> Header:
         part, model, size = metadata["part"], metadata["model"], fields["kv"]["shape"][0]
         joined = bytes.fromhex(metadata["keys"])
         nonce, tag = bytes.fromhex(metadata.get("nonce", "")), bytes.fromhex(metadata.get("tag", ""))
+        namespace, tenant, saved = metadata.get("namespace", ""), metadata.get("tenant", ""), metadata.get("saved", "0")
+        is_stamp = _STAMP.fullmatch(" ".join((namespace, tenant, saved)))
     except (ValueError, LookupError, TypeError, OverflowError, RecursionError) as error:
         raise RecordError(f"its header is unreadable ({type(error).__name__})") from None
-    well_formed = isinstance(part, str) and isinstance(model, str) and type(size) is int and size > 0
+    well_formed = is_stamp and isinstance(part, str) and isinstance(model, str) and type(size) is int and size > 0
     if not well_formed or version != FORMAT or not joined or len(joined) % _KEY_BYTES or len(head) % ALIGN:
         raise RecordError("its header is malformed")
     keys = tuple(Key(joined[at : at + _KEY_BYTES]) for at in range(0, len(joined), _KEY_BYTES))
-    return Header(part, keys, size, model, nonce=nonce, tag=tag)
+    return Header(part, keys, size, model, namespace, tenant, float(saved), nonce, tag)
 
 
 def _tensor(start: int, stop: int) -> dict[str, object]:

@@ -38,9 +38,10 @@ class Manager:
         chunk_tokens: int | None,
         ranks: int = 1,
         witness: Witness | None = None,
+        key_id: str = "",
     ) -> None:
         self.ram, self.uses, self.counters = RamIndex(ram, policy), Uses(chunk_tokens, witness), Counters()
-        self.lower_tiers, self.timeout, self.ranks = tuple(tiers), timeout, ranks
+        self.lower_tiers, self.timeout, self.ranks, self.key_id = tuple(tiers), timeout, ranks, key_id
         self.job_ids = map(JobId, itertools.count())
         self._lookups, self._loads, self._saves = LookupPlanner(self), LoadPlanner(self), SavePlanner(self)
         self.lookup, self.load = self._lookups.lookup, self._loads.load

@@ -61,7 +61,7 @@ class SavePlanner:
         if len(self.open) >= MAX_SAVES:
             return self.drop_save(keys), None
         state, use = _OpenSave(Save(next(manager.job_ids))), manager.uses.describe(keys, prefix=prefix)
-        keys.visit.has_saved = True
+        keys.visit.has_saved, stamp = True, keys.stamp.under(manager.key_id)
         entries: list[int] = []
         places: list[int] = []
         kept, new, waiting = [], [], 0
@@ -94,7 +94,7 @@ class SavePlanner:
         self._queued += state.ticket.size
         state.ticket.seconds = allowance(SAVE_PATIENCE * manager.timeout, self._queued + waiting)
         told, learnt = (use, ram.ranking.export_if_due(use.now)) if manager.lower_tiers else (None, None)
-        return state.ticket, SaveJob(state.ticket.id, state.ticket.seconds, tuple(kept), keys.model, told, learnt)
+        return state.ticket, SaveJob(state.ticket.id, state.ticket.seconds, tuple(kept), stamp, told, learnt)
 
     def drop_save(self, keys: Keys) -> Save:
         """Give up a save under backpressure."""

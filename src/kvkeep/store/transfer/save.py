@@ -6,6 +6,7 @@ device --> staging ----> tier         where it has none
 
 import itertools
 import logging
+import time
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -46,7 +47,7 @@ class SaveTask(CopyTask):
 
     def __init__(self, rank: Resources, job: SaveJob, fence: Fence, report: Callable[[Result], None]) -> None:
         super().__init__(rank, job.seconds, fence, report)
-        self._job = job
+        self._job, self._saved = job, round(time.time(), 3)
         self._extents = CopyGuard(self._on_extents_free)
         self._cleared = itertools.count(1)
         self._is_filled = self._is_released = False
@@ -145,7 +146,7 @@ class SaveTask(CopyTask):
 
     def _lacking(self, watched: WatchedTier) -> list[_Write]:
         """Tell a tier of the job's chunks, and list those that it lacks and this rank has the bytes of."""
-        ours = [(keep, self._header(keep.chunk, self._job.model)) for keep in self._unpacked[0]]
+        ours = [(keep, self._header(keep.chunk, self._job.stamp, self._saved)) for keep in self._unpacked[0]]
         ours = [(keep, header) for keep, header in ours if self._rank.looks_after(watched, header)]
         with watched.writes.watch():
             scores = watched.tier.refresh([header for _, header in ours], self._unpacked[1])

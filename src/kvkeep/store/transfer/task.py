@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
+from kvkeep.core.stamps import NO_STAMP, Stamp
 from kvkeep.devices.base import Device, Fence, batch_bytes, bind
 from kvkeep.host.threads import ThreadPool
 from kvkeep.store.jobs import Chunk, Result
@@ -133,8 +134,9 @@ class CopyTask(Task):
             assert fence is not None
             yield fence.device
 
-    def _header(self, chunk: Chunk, model: str = "") -> Header:
-        return Header(self._rank.part(chunk.group), chunk.keys, self._size(chunk.group, len(chunk.keys)), model)
+    def _header(self, chunk: Chunk, stamp: Stamp = NO_STAMP, saved: float = 0.0) -> Header:
+        size = self._size(chunk.group, len(chunk.keys))
+        return Header(self._rank.part(chunk.group), chunk.keys, size, *stamp, saved)
 
     def _size(self, group: int, pages: int) -> int:
         return pages * self._layout.groups[group].page_bytes
