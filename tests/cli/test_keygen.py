@@ -25,7 +25,8 @@ def test_keygen_writes_a_new_private_key_and_does_not_print_it(kvkeep, tmp_path)
     for path in (tmp_path / "a", tmp_path / "b"):
         status, out, err = kvkeep("keygen", path)
         assert (status, path.stat().st_mode & 0o777) == (0, 0o600)
-        assert re.fullmatch("[0-9a-f]{64}\n", key := path.read_text())
+        key = path.read_text()
+        assert re.fullmatch("[0-9a-f]{64}\n", key)
         assert key_id(load_settings(key_file=path)) in out
         assert key[:8] not in out + err + kvkeep("vllm-config", "--key-file", path)[1]
         keys.add(key)

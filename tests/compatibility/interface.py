@@ -38,7 +38,7 @@ INTERNAL = {
     "Latency": {"counts", "observe", "sums"},
     "Layout": {"chunk_tokens", "identity", "key_tokens"},
     "Lease": {"release"},
-    "Load": {"arrived", "id", "present", "ram_share", "seconds", "stages", "started"},
+    "Load": {"arrived", "id", "prefetched", "present", "ram_share", "seconds", "stages", "started"},
     "PagedCache": {"allocator", "as_prompt", "open_prompt"},
     "Request": {"events", "max_step", "prompt", "sequence", "stores", "work"},
     "Sequence": {"is_writable"},

@@ -59,7 +59,7 @@ class CheckingEngine:
             return self.arena
 
         self.layout = layout
-        options = {"ram": 0, "disk": "off", **options}
+        options = options if "store" in options else {"ram": 0, "disk": "off", **options}
         self.cache = PagedCache(layout, "model", device_size=slabs(layout, slab_count), device=make, **options)
         self.wrong = []
         self.computed = 0

@@ -122,7 +122,7 @@ class PagedCache(Closing):
         return reuse.extension(self.allocator, prompt, reuse.whole_hit(self.allocator, prompt))[0]
 
     def prefetch(self, tokens: Tokens | Prompt, *, priority: int = DEFAULT_PRIORITY) -> None:
-        """A hint that `open` will follow: start loading the hit, into pages that no active sequence uses."""
+        """A hint that `open` will follow: start loading the hit, into idle pages or else into RAM."""
         prompt = self.as_prompt(tokens)
         check_priority(priority)
         if self.allocator.offloader.has_tiers:
@@ -147,6 +147,8 @@ class PagedCache(Closing):
             if self._allocator is not None:
                 for sequence in list(self._allocator.sequences):
                     sequence.close()
+                for keys in list(self._allocator.offloader.waiting):
+                    self.store.prefetcher.end(keys)
                 self.flush()
             self._release()
         except BaseException:  # Unlike `finally`, this also runs if Ctrl-C cuts the release itself short.

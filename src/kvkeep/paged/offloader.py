@@ -5,9 +5,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple, TypeVar
+from weakref import WeakSet
 
 from kvkeep.core.deadlines import allowance
-from kvkeep.core.keys import Key
+from kvkeep.core.keys import Key, Keys
 from kvkeep.core.lease import Lease
 from kvkeep.core.placement import Span
 from kvkeep.paged.geometry import Arena
@@ -52,6 +53,8 @@ class Offloader:
         self.in_flight: list[Transfer] = []
         self.lost: set[Page] = set()
         """The pages of layered loads that failed. They are no longer published, and no sequence may go on with them."""
+        self.waiting: WeakSet[Keys] = WeakSet()
+        """The requests whose hits the store may be holding in RAM."""
         self._invisible_saves: list[tuple[Save, set[Key]]] = []
         """Saves that freed their pages before any tier had the bytes, as on JAX, with the keys of those pages."""
         self._arena = arena

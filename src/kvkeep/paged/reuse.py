@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from kvkeep.core.hits import hit_limit, longest_hit
+from kvkeep.core.hits import Present, hit_limit, longest_hit
 from kvkeep.paged.allocator import Allocator
 from kvkeep.paged.offloader import Run, Transfer, stretches
 from kvkeep.paged.page_index import Page
@@ -29,19 +29,9 @@ def wants_at(prompt: Prompt, length: int) -> list[WantedRun]:
 
 def whole_hit(allocator: Allocator, prompt: Prompt, *, tiers: bool = True, counts: bool = False) -> int:
     """The longest hit in whole pages, each of which may be on the device or in any tier."""
-    layout = prompt.keys.layout
-    length = limit = hit_limit(layout, len(prompt.tokens))
-    flags = []
-    for index, group in enumerate(layout.groups):
-        keys = prompt.keys.pages(index, range(limit // group.page_tokens))
-        flags.append(bytes(map(allocator.index.by_key[index].__contains__, keys)))
-        if (hole := flags[-1].find(0)) >= 0:
-            length = min(length, hole * group.page_tokens // layout.hit_tokens * layout.hit_tokens)
-    if length < limit and not allocator.rules.only_full:  # Windows and states can continue beyond a hole.
-        length = longest_hit(layout, [np.frombuffer(row, bool) for row in flags], limit)
-    if length < limit and tiers and allocator.offloader.has_tiers:
-        on_device = [np.frombuffer(row, bool) for row in flags]
-        return allocator.offloader.store.lookup(prompt.keys, held=length, on_device=on_device, counts=counts)
+    length, flags = _device_hit(allocator, prompt)
+    if tiers and allocator.offloader.has_tiers and length < hit_limit(prompt.keys.layout, len(prompt.tokens)):
+        return allocator.offloader.store.lookup(prompt.keys, held=length, on_device=_arrays(flags), counts=counts)
     return length
 
 
@@ -102,14 +92,27 @@ def take_hit(allocator: Allocator, prompt: Prompt, loading: Loading) -> tuple[in
         raise
 
 
-def prefetch(allocator: Allocator, prompt: Prompt, priority: int) -> None:
-    """Start loading a prompt's hit into idle pages, if there is room for all of it."""
+def prefetch_to_ram(allocator: Allocator, prompt: Prompt, *, is_held: bool) -> bool:
+    """Have the store fetch what the device lacks of a prompt's hit. False if it takes on no more just now."""
+    length, flags = _device_hit(allocator, prompt)
+    allocator.offloader.waiting.add(prompt.keys)
+    return allocator.offloader.store.prefetcher.add(prompt.keys, length, _arrays(flags), is_held=is_held)
+
+
+def prefetch(allocator: Allocator, prompt: Prompt, priority: int, length: int | None = None) -> None:
+    """Start loading a prompt's hit into idle pages or, with no room for all of it there, into RAM.
+
+    `length` is that of the hit, if it is known.
+    """
     allocator.offloader.collect()
     if any(copy.prompt is prompt for copy in allocator.offloader.in_flight):
         return
-    wants = wants_at(prompt, whole_hit(allocator, prompt))
+    wants = wants_at(prompt, whole_hit(allocator, prompt) if length is None else length)
     found = [allocator.index.find(*want) for want in wants]
-    if all(map(all, found)) or not allocator.has_room(_not_in_use(allocator, wants, found, spare=[])):
+    if all(map(all, found)):
+        return
+    if not allocator.has_room(_not_in_use(allocator, wants, found, spare=[])):
+        prefetch_to_ram(allocator, prompt, is_held=False)
         return
     present = [page for pages in found for page in pages if page]
     allocator.use(present)
@@ -118,6 +121,25 @@ def prefetch(allocator: Allocator, prompt: Prompt, priority: int) -> None:
             allocator.release_loading(list(load.pages())[::-1], priority)
     finally:
         allocator.release(reversed(present))
+
+
+def _device_hit(allocator: Allocator, prompt: Prompt) -> tuple[int, list[bytes]]:
+    """The longest hit in whole pages on the device, and for each group a flag for each page that is there."""
+    layout = prompt.keys.layout
+    length = limit = hit_limit(layout, len(prompt.tokens))
+    flags = []
+    for index, group in enumerate(layout.groups):
+        keys = prompt.keys.pages(index, range(limit // group.page_tokens))
+        flags.append(bytes(map(allocator.index.by_key[index].__contains__, keys)))
+        if (hole := flags[-1].find(0)) >= 0:
+            length = min(length, hole * group.page_tokens // layout.hit_tokens * layout.hit_tokens)
+    if length < limit and not allocator.rules.only_full:  # Windows and states can continue beyond a hole.
+        length = longest_hit(layout, _arrays(flags), limit)
+    return length, flags
+
+
+def _arrays(flags: list[bytes]) -> list[Present]:
+    return [np.frombuffer(row, bool) for row in flags]
 
 
 def _take_whole_hit(allocator: Allocator, prompt: Prompt, loading: Loading) -> tuple[int, list[Run]]:

@@ -7,6 +7,7 @@ So every step advances the oldest, and nothing starves.
 from array import array
 from collections import OrderedDict
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Literal, NamedTuple
 
 from kvkeep.core.hints import DEFAULT_PRIORITY, HintsLike, Visit, read_hints
@@ -15,6 +16,7 @@ from kvkeep.core.keys import Tokens
 from kvkeep.core.retention import MARK_TOKENS, State
 from kvkeep.errors import OutOfPagesError, PagesLostError, RequestTooLargeError, SettingsError
 from kvkeep.host.sizes import enough, format_size
+from kvkeep.paged import reuse
 from kvkeep.paged.cache import PagedCache, check_count, check_priority
 from kvkeep.paged.claims import attended_tokens, peak_pages
 from kvkeep.paged.prompt import Prompt, token_array
@@ -43,7 +45,7 @@ class Request:
     sequence: Sequence | None = None
     work: "Work | None" = None
     events: set[str] = field(default_factory=set)
-    """The one-off events so far: prefetched, opened, suspended, recomputed or lost."""
+    """The one-off events so far: fetching (to RAM), prefetched (to pages), opened, suspended, recomputed or lost."""
 
     @property
     def tokens(self) -> "array[int]":
@@ -115,6 +117,9 @@ class Scheduler:
         self._running: list[Request] = []
         self._waiting: OrderedDict[Request, None] = OrderedDict()
         """Both are oldest first, and all that run are older than all that wait."""
+        self._prefetcher = cache.store.prefetcher
+        self._unfetched: OrderedDict[Request, None] = OrderedDict()
+        """Those that have never run, and that the prefetcher has yet to take on."""
         self.suspended = 0
         self.recomputed = 0
         """How many requests have been suspended, and how many recomputed."""
@@ -137,13 +142,19 @@ class Scheduler:
         length = len(prompt) + check_count("max_new_tokens", max_new_tokens) - 1
         request = Request(len(prompt), max_new_tokens, prompt.keys.hints.priority, prompt, self._longest_step(length))
         self._waiting[request] = None
+        if self._prefetcher.is_possible:
+            self._unfetched[request] = None
         return request
 
     def step(self) -> list[Work]:
         """The next step's work, with its pages in place. It skips requests whose last work is not complete."""
         step: list[Work] = []
         try:
-            self._fill(step, _Budget(self._max_batch, self._max_tokens, self._max_attended))
+            following = self._fill(step, _Budget(self._max_batch, self._max_tokens, self._max_attended))
+            if self._unfetched:
+                self._prefetch_to_ram()
+            if following is not None and "prefetched" not in following.events:
+                self._prefetch_to_pages(following)
         except BaseException:
             for work in step:
                 work.request.work = None
@@ -175,20 +186,42 @@ class Scheduler:
     def finish(self, request: Request) -> None:
         """End a request early, at a stop token or to cancel it. First issue any of its work that you hold."""
         request.finished, request.work = True, None
-        self._waiting.pop(request, None)
+        self._stop_waiting(request)
         if request in self._running:
             self._running.remove(request)
         self._drop_pages(request)
 
-    def _fill(self, step: list[Work], budget: _Budget) -> None:
+    def _fill(self, step: list[Work], budget: _Budget) -> Request | None:
+        """Returns the next in line, if all before it have got their work."""
         if not all(self._plan(request, budget, step) for request in self._running if request.work is None):
-            return
+            return None
         while (request := next(iter(self._waiting), None)) is not None and self._admit(request, budget, step):
             if not self._plan(request, budget, step):
-                return
-        if request is not None and "prefetched" not in request.events and self._has_room(request):
+                return None
+        return request
+
+    def _prefetch_to_ram(self) -> None:
+        for request in list(islice(self._unfetched, self._prefetcher.room)):
+            if reuse.prefetch_to_ram(self._cache.allocator, request.prompt, is_held=True):
+                request.events.add("fetching")
+                del self._unfetched[request]
+
+    def _prefetch_to_pages(self, request: Request) -> None:
+        """Take the next request's hit on to idle pages. One that is on its way to RAM has to arrive there first."""
+        hit = None
+        if "fetching" in request.events and (hit := self._prefetcher.hit(request.prompt.keys)) is None:
+            return
+        if self._has_room(request):
             request.events.add("prefetched")
-            self._cache.prefetch(request.prompt, priority=request.priority)
+            if self._cache.allocator.offloader.has_tiers:
+                reuse.prefetch(self._cache.allocator, request.prompt, request.priority, hit)
+
+    def _stop_waiting(self, request: Request) -> None:
+        self._waiting.pop(request, None)
+        self._unfetched.pop(request, None)
+        if "fetching" in request.events:
+            request.events.remove("fetching")
+            self._prefetcher.end(request.prompt.keys)
 
     def _longest_step(self, length: int) -> int:
         geometry = self._cache.allocator.geometry
@@ -283,7 +316,7 @@ class Scheduler:
             self._open_or_resume(request)
         except OutOfPagesError:
             return False
-        del self._waiting[request]
+        self._stop_waiting(request)
         self._running.append(request)
         return True
 

@@ -18,7 +18,7 @@ def open_trace(settings: Settings) -> TraceWriter | None:
     if settings.trace is None:
         return None
     secret = load_secret(settings)
-    return TraceWriter(settings.trace, settings.timeout, secret and secret.derive("trace"))
+    return TraceWriter(settings.trace, settings.timeout, secret.derive("trace") if secret else None)
 
 
 def make_manager(

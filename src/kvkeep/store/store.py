@@ -28,6 +28,7 @@ from kvkeep.settings import load_settings
 from kvkeep.store import assembly
 from kvkeep.store.jobs import JobId, Loaded, LoadJob, Released, Result, SaveJob
 from kvkeep.store.metrics.stats import Stats
+from kvkeep.store.prefetcher import Prefetcher
 from kvkeep.store.tickets import Load, Save, Ticket
 
 T = TypeVar("T", Load, Save)
@@ -79,7 +80,9 @@ class Store(Closing):
         """
         timeout, start = self.settings.timeout, time.monotonic()
         self._check_open()
-        self._wait_for_saves(keys, held, timeout / 2)
+        if counts:
+            self.prefetcher.wait(keys, held)
+        self._wait_for_saves(keys, held, max(timeout / 2 - (time.monotonic() - start), 0))
         seconds = max(timeout * 3 / 4 - (time.monotonic() - start), timeout / 4)
         with uninterrupted():
             with self._lock:
@@ -172,6 +175,7 @@ class Store(Closing):
         try:
             if self.is_open:
                 self._closer = threading.get_ident()
+                self.prefetcher.close()
                 self.flush()
                 with self._planning():
                     if learnt := self._manager.ram.ranking.policy.export():
@@ -191,6 +195,7 @@ class Store(Closing):
         self.metadata = self._worker.resources.metadata
         learnt = self.metadata.recall_learnt() if ram else b""
         self._manager = assembly.make_manager(self.settings, ram=ram, tiers=tiers, trace=self._trace, learnt=learnt)
+        self.prefetcher = Prefetcher(self._manager.prefetches, self._worker, self._planning, self._wait_until)
         self.room = math.inf if tiers else ram
         """Bytes that the tiers can hold, as far as that is known without asking them."""
 
@@ -226,6 +231,7 @@ class Store(Closing):
         try:
             with self._lock:
                 self._manager.receive(result)
+                self.prefetcher.advance()
             if isinstance(result, Loaded | Released):
                 try:
                     self._leases[result.job].release()

@@ -119,6 +119,9 @@ class KVKeepConnector(KVConnectorBase_V1, SupportsHMA):
             parts = self._vllm_config, self._kv_cache_config, self._kv_cache_manager
             self._scheduler = SchedulerSide(*parts, self._settings, ranks, self._surroundings)
 
+    def on_new_request(self, request: Any) -> None:
+        self._scheduler.waiting.add(request)
+
     def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int | None, bool]:
         tokens = self._scheduler.match(request, num_computed_tokens)
         return tokens, bool(tokens)

@@ -11,7 +11,7 @@ from kvkeep.core.keys import Key, Keys
 from kvkeep.core.layout import Layout
 from kvkeep.core.placement import Span
 from kvkeep.store.planning.manager import Manager
-from kvkeep.store.tickets import Save
+from kvkeep.store.tickets import Prefetch, Save
 
 
 class Publisher:
@@ -23,20 +23,20 @@ class Publisher:
         self._layout = layout
         self._numbers = numbers
         self._hash_tokens, self._lookahead = pool.hash_block_size, pool.num_hash_lookahead_tokens
-        self._expected: dict[Save, tuple[Any, dict[tuple[int, Key], int]]] = {}
+        self._expected: dict[Save | Prefetch, tuple[Any, dict[tuple[int, Key], int]]] = {}
         self._hashes: list[dict[Key, Any]] = [{} for _ in layout.groups]
         """By group. The garbage collector skips a dictionary of bytes and numbers."""
         self._events: list[Any] = []
 
-    def expect(self, save: Save, request: Any, keys: Keys, spans: Sequence[Span]) -> None:
-        """Keep what is needed to describe a save's blocks until they are visible."""
-        if save.sources:
+    def expect(self, job: Save | Prefetch, request: Any, keys: Keys, spans: Sequence[Span]) -> None:
+        """Keep what is needed to describe a job's blocks until they are visible."""
+        if job.sources:
             pages = {
                 (span.group, key): page
                 for span in spans
                 for page, key in zip(span.run, keys.pages(span.group, span.run), strict=True)
             }
-            self._expected[save] = request, pages
+            self._expected[job] = request, pages
 
     def collect(self) -> None:
         for stored, group, keys in self._ram_events:
@@ -50,7 +50,7 @@ class Publisher:
                     BlockRemoved(block_hashes=hashes, medium=MEDIUM_CPU, group_idx=self._numbers[group])
                 )
         self._ram_events.clear()
-        self._expected = {save: source for save, source in self._expected.items() if not save.visible}
+        self._expected = {job: source for job, source in self._expected.items() if not job.visible}
 
     def take(self) -> list[Any]:
         self.collect()

@@ -32,6 +32,7 @@ class Groups:
                 self.layers.append(list(versions.layer_specs(group).items()))
         if not self.numbers:
             raise UnsupportedError("kvkeep has nothing to keep: no cache of this model outlasts its request")
+        self._cuts: tuple[Cut, ...]
         self._cuts, *others = set(cuts) or [()]
         if others:
             raise UnsupportedError("kv_shards: the pipeline stages of this model differ in their numbers of KV heads")

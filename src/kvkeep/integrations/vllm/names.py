@@ -53,10 +53,12 @@ NAMES = {
     "vllm.v1.core.sched.output.KVConnectorBlockState": "boundary_state_offloads",
     # Blocks.
     "vllm.v1.core.kv_cache_manager.KVCacheManager": (
-        "block_pool coordinator get_blocks(self,request_id) reset_prefix_cache(self)"
+        "block_pool coordinator enable_caching get_blocks(self,request_id) reset_prefix_cache(self)"
     ),
     "vllm.v1.core.kv_cache_manager.KVCacheBlocks": "blocks",
-    "vllm.v1.core.kv_cache_coordinator.KVCacheCoordinator": "single_type_managers",
+    "vllm.v1.core.kv_cache_coordinator.KVCacheCoordinator": (
+        "single_type_managers find_longest_cache_hit(self,block_hashes,max_cache_hit_length)"
+    ),
     "vllm.v1.core.kv_cache_utils.KVCacheBlock": "block_id ref_cnt",
     "vllm.v1.core.block_pool.BlockPool": (
         "blocks num_gpu_blocks hash_block_size num_hash_lookahead_tokens "

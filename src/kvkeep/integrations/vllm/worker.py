@@ -125,6 +125,9 @@ class WorkerSide:
         self._orders = copy.copy(orders)  # Its parts are replaced as they are done.
         for job in orders.lookups:
             self._worker.look_up(job)
+        for order in orders.prefetches:
+            assert self._device is not None
+            self._worker.prefetch(order, self._device.layout)
         for job_id, is_sound in orders.verdicts.items():
             if (held := self._held.pop(job_id, None)) is None:
                 continue

@@ -58,6 +58,7 @@ class Stats:
     misses: Counter[str] = counter("Lookups and loads that brought less than they could have.", "reason")
     missed_tokens: Counter[str] = counter("Tokens that were computed because of those misses.", "reason")
     loaded_bytes: Counter[str] = counter("Bytes loaded, summed over ranks.", "tier")
+    prefetched_bytes: Counter[str] = counter("Bytes fetched into RAM for waiting requests, summed over ranks.", "tier")
     saved_bytes: Counter[str] = counter("Bytes saved, summed over ranks.", "tier")
     evictions: Counter[str] = counter("Chunks evicted.", "tier")
     dropped_saves: Counter[str] = counter("Saves that left something out.", "reason")
