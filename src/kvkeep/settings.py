@@ -233,6 +233,11 @@ class Settings(BaseModel):
         """The first folder of the disk tier, if there is one."""
         return next(iter(self.folders), None)
 
+    @property
+    def roots(self) -> tuple[Path, ...]:
+        """All folders of the tiers on this host: that of the shared RAM tier, and the disk tier's."""
+        return tuple(dict.fromkeys(filter(None, (self.ram_folder, *self.folders))))
+
 
 def load_settings(**explicit: Any) -> Settings:
     """Combine explicit values with the environment. None means not given."""

@@ -43,6 +43,7 @@ INTERNAL = {
     "Request": {"events", "max_step", "prompt", "sequence", "stores", "work"},
     "Sequence": {"is_writable"},
     "Save": {"ended", "id", "seconds", "size", "sources", "started", "visible"},
+    "Settings": {"roots"},
     "Span": {"within"},
     "Store": {"drop_save", "pass_over", "wait_for_pinning", "witness"},
     "TorchDevice": {"batch_bytes", "overlaps", "page_count", "to_device", "to_host", "to_segments", "using"},

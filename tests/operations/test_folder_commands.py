@@ -156,7 +156,8 @@ def test_clear_removes_its_own_files_and_no_others(kvkeep, store, engine, disk):
     code, out, _ = kvkeep("clear", "--yes", "--json")
     os.close(writing)
     assert (code, json.loads(out)["chunks"]) == (0, 7)
-    assert set(map(str, contents(disk))) == {*map(str, others), f"{disk}/kvkeep-cap", folder.partial(b"b" * 16)}
+    ours = {f"{disk}/kvkeep-cap", f"{disk}/kvkeep-erasures", folder.partial(b"b" * 16)}
+    assert set(map(str, contents(disk))) == {*map(str, others), *ours}
     assert engine.fetch(store, sequence(65)) == 0
     engine.save(store, sequence(65))
     assert engine.fetch(store, sequence(65)) == 64

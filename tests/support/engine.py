@@ -49,8 +49,8 @@ class Engine:
         self.free = [list(np.random.default_rng(seed).permutation(pages)) for _ in layout.groups]
         self._lock = threading.Lock()
 
-    def keys(self, tokens, **options):
-        return Keys(self.layout, "model", tokens, **options)
+    def keys(self, tokens, namespace="model", **options):
+        return Keys(self.layout, namespace, tokens, **options)
 
     def allocate(self, tokens, runs, **options):
         with self._lock:

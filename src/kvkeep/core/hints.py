@@ -1,8 +1,9 @@
 """Hints: a caller's advice on how long a request's KV is worth keeping."""
 
 import difflib
+import time
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, PositiveInt, TypeAdapter, ValidationError
@@ -65,7 +66,7 @@ def read_hints(given: object) -> Hints:
         return given or NO_HINTS
     if not isinstance(given, Mapping):
         raise SettingsError(f"hints: {given!r:.80} is not a dictionary. Example: {{'save': False}}")
-    known = [field.name for field in fields(Hints)]
+    known = [each.name for each in fields(Hints)]
     for name in given:
         if name not in known:
             nearest = difflib.get_close_matches(f"{name!s:.80}", known, n=1, cutoff=0)[0]
@@ -81,6 +82,8 @@ class Visit:
     """Ties one request's lookup, load and saves together, so that they count as one use. The store fills it in."""
 
     id: int | None = None
+    started: float = field(default_factory=time.time)
+    """When it was made, or last looked up."""
     prompt_tokens: int = 0
     has_saved: bool = False
     miss: str | None = None

@@ -10,7 +10,7 @@ import numpy.typing as npt
 from kvkeep.core.digests import Key, digest
 from kvkeep.core.hints import HintsLike, Visit, read_hints
 from kvkeep.core.layout import Layout
-from kvkeep.core.stamps import Stamp, namespace_id, tenant_mark
+from kvkeep.core.stamps import MAX_MODEL_CHARACTERS, Stamp, namespace_id, tenant_mark
 from kvkeep.errors import SettingsError
 
 __all__ = ["KEY_BYTES", "Key", "Keys", "Tokens", "check_text", "digest", "page_key", "split_keys"]
@@ -68,7 +68,7 @@ class Keys:
 
     @property
     def stamp(self) -> Stamp:
-        return Stamp(self.model, *self.marks)
+        return Stamp(self.model[:MAX_MODEL_CHARACTERS], *self.marks)
 
     def add_media(self, position: int, content: bytes) -> None:
         """Make the keys from `position` on depend on `content` too. None of them may have been made yet."""

@@ -11,6 +11,7 @@ from typing import Any
 from kvkeep.errors import SettingsError
 from kvkeep.operations.removal import index_damage, remove_files, remove_from_index, remove_index
 from kvkeep.operations.scanning import Progress, Scanned, chosen_folder, record_names, scan
+from kvkeep.store.housekeeping.descriptions import remove_descriptions
 from kvkeep.tiers.disk.folder import Folder, remove
 from kvkeep.tiers.record import Header, NewerFormatError
 
@@ -144,6 +145,7 @@ def clear(
         sizes = remove_files(folder, names, progress)
         if model is None:
             _remove_abandoned(folder)
+            remove_descriptions(folder.root, None)
             remove_index(folder)
         else:
             remove_from_index(folder, names)

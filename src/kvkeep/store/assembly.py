@@ -11,7 +11,7 @@ from kvkeep.store.planning.manager import Manager
 from kvkeep.store.transfer.resources import Replica, Resources
 from kvkeep.store.transfer.worker import Worker
 from kvkeep.tiers.registry import open_tiers
-from kvkeep.tiers.sealed.key import key_id, load_secret
+from kvkeep.tiers.sealed.key import load_secret
 
 
 def open_trace(settings: Settings) -> TraceWriter | None:
@@ -42,7 +42,8 @@ def make_manager(
         chunk_tokens=settings.chunk_tokens,
         ranks=ranks,
         witness=trace,
-        key_id=key_id(settings),
+        stamping=secret.stamping if (secret := load_secret(settings)) else b"",
+        max_age=settings.max_age,
     )
     manager.ram.ranking.policy.restore(learnt)
     return manager

@@ -7,7 +7,7 @@ import os
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,7 +16,7 @@ from kvkeep.core.closing import Closing
 from kvkeep.core.deadlines import allowance
 from kvkeep.core.hits import Present
 from kvkeep.core.keys import Keys
-from kvkeep.core.layout import Group
+from kvkeep.core.layout import Group, Layout
 from kvkeep.core.lease import Lease
 from kvkeep.core.placement import Span
 from kvkeep.core.stages import stage_of
@@ -26,6 +26,7 @@ from kvkeep.host.interrupts import uninterrupted
 from kvkeep.host.limits import local_processes
 from kvkeep.settings import load_settings
 from kvkeep.store import assembly
+from kvkeep.store.housekeeping.housekeeper import Housekeeper
 from kvkeep.store.jobs import JobId, Loaded, LoadJob, Released, Result, SaveJob
 from kvkeep.store.metrics.stats import Stats
 from kvkeep.store.prefetcher import Prefetcher
@@ -58,6 +59,7 @@ class Store(Closing):
         self._closer: int | None = None
         """The thread that has begun to close the store."""
         self._has_threads = False
+        self._housekeeper: Housekeeper | None = None
         try:
             self._open()
         except BaseException:
@@ -117,6 +119,21 @@ class Store(Closing):
         self._check(keys, spans, fence, lease)
         return self._submit(lambda: self._manager.save(keys, spans), fence, lease)
 
+    def describe(
+        self,
+        layout: Layout,
+        namespace: bytes | str,
+        model: str,
+        fields: Mapping[str, object],
+        ignored: Collection[str] = (),
+    ) -> None:
+        """Say what a namespace is made of, for `status` and for the log line of a cold start. It waits for nothing.
+
+        The first three are as for `Keys`. `fields` may nest, and keys in `ignored` are left out at any depth.
+        """
+        if self._housekeeper is not None:
+            self._housekeeper.namespaces.describe(Keys(layout, namespace, model=model), fields, ignored)
+
     def witness(self, keys: Keys) -> None:
         """Put a request into the trace, if it may never be looked up here because the device has all of it."""
         if self._trace is not None:
@@ -157,6 +174,8 @@ class Store(Closing):
         if self._trace is not None:
             with uninterrupted():
                 self._trace.flush()
+        if self._housekeeper is not None:
+            self._housekeeper.flush()
         with self._planning():
             saves = self._manager.saves()
         limit = max((save.seconds for save in saves), default=0)
@@ -196,6 +215,8 @@ class Store(Closing):
         learnt = self.metadata.recall_learnt() if ram else b""
         self._manager = assembly.make_manager(self.settings, ram=ram, tiers=tiers, trace=self._trace, learnt=learnt)
         self.prefetcher = Prefetcher(self._manager.prefetches, self._worker, self._planning, self._wait_until)
+        with uninterrupted():
+            self._housekeeper = Housekeeper(self.settings, manager=self._manager, worker=self._worker)
         self.room = math.inf if tiers else ram
         """Bytes that the tiers can hold, as far as that is known without asking them."""
 
@@ -206,6 +227,8 @@ class Store(Closing):
                 atexit.unregister(self.close)
                 if self._trace is not None:
                     self._trace.close()
+                if self._housekeeper is not None:
+                    self._housekeeper.close()
                 self._worker.close()
 
     @contextlib.contextmanager

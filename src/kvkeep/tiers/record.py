@@ -13,7 +13,7 @@ import xxhash
 
 from kvkeep.core.digests import Key, digest
 from kvkeep.core.extents import ALIGN, aligned
-from kvkeep.core.stamps import Stamp
+from kvkeep.core.stamps import MAX_MODEL_CHARACTERS, Stamp
 
 if TYPE_CHECKING:
     from kvkeep.host.memory import Bytes
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
 FORMAT = 1
 MAX_HEADER_BYTES = 16 << 20
 """Four times the header of the largest chunk that the settings allow."""
-MAX_MODEL_CHARACTERS = 1024
 
 _MAX_VALUES = 1 << 16
 """The most JSON values in a header. A real one has a few dozen; millions would take seconds and gigabytes to parse."""
@@ -75,7 +74,7 @@ class Header:
 
     @property
     def stamp(self) -> Stamp:
-        return Stamp(self.model[:MAX_MODEL_CHARACTERS], self.namespace, self.tenant)
+        return Stamp(self.model, self.namespace, self.tenant)
 
 
 Decoder = Callable[["Bytes"], tuple[Header, "Bytes"]]

@@ -43,6 +43,21 @@ _MEDIA_SETTINGS = (
 )
 _RANK_FIELDS = {"num_kv_heads", "page_size_padded", "state_content_bytes", "block_stride_alignment"}
 """The fields of a spec that may depend on the tensor-parallel size. A share's own geometry stands for them."""
+_FIELD_NAMES: dict[str, str | tuple[str, ...]] = {
+    "vllm": "vLLM",
+    "model": ("architecture", "dtype", "quantization", "quantization_config", "model_impl"),
+    "code": "model_class_overrides",
+    "window": "disable_sliding_window",
+    "length": "max_model_len",
+    "loading": ("load_format", "ignore_patterns"),
+    "media": _MEDIA_SETTINGS,
+    "cache": ("kv_cache_dtype", "kv_cache_dtype_skip_layers", "kv_cache_layout"),
+    "states": ("mamba_cache_dtype", "mamba_ssm_cache_dtype", "VLLM_SSM_CONV_STATE_LAYOUT"),
+    "lora": ("lora_target_modules", "enable_tower_connector_lora"),
+    "parallel": ("tensor_parallel_size", "pipeline_parallel_size"),
+    "draft": ("draft method", "draft config", "draft quantization"),
+}
+"""What `status` calls each fact, or each of its items. The facts' own names enter the namespace, and must stay."""
 
 
 class Weights(NamedTuple):
@@ -116,11 +131,13 @@ def _snapshot(model: Any, loading: Any) -> Path:
     return weight_files.in_hub_cache(model.model, loading.download_dir, revision)
 
 
-def setup_digest(config: Any, groups: Sequence[Sequence[LayerCache]], cuts: Sequence[Cut], *, is_named: bool) -> bytes:
+def setup_facts(
+    config: Any, groups: Sequence[Sequence[LayerCache]], cuts: Sequence[Cut], *, is_named: bool
+) -> dict[str, Any]:
     """The configuration, and for each layer its backend and how its bytes lie in a block.
 
     How the weights were loaded does not matter if they are named. With `cuts`, the groups are shares, and the
-    digest is the same for all ranks of a pipeline stage, at any tensor-parallel size.
+    facts are the same for all ranks of a pipeline stage, at any tensor-parallel size.
     """
     model, cache, parallel = config.model_config, config.cache_config, config.parallel_config
     layers = config.compilation_config.static_forward_context
@@ -150,7 +167,25 @@ def setup_digest(config: Any, groups: Sequence[Sequence[LayerCache]], cuts: Sequ
             for group in groups
         ],
     }
-    return digest(spell(facts | support.further_facts(config, groups), IDLE_FIELDS))
+    return facts | support.further_facts(config, groups)
+
+
+def setup_digest(facts: dict[str, Any]) -> bytes:
+    return digest(spell(facts, IDLE_FIELDS))
+
+
+def setup_fields(facts: dict[str, Any]) -> dict[str, Any]:
+    """The facts in plain values, under the names that an operator knows, and the likeliest cause of a change first."""
+    facts = json.loads(spell(facts, IDLE_FIELDS))
+    groups, kv_dtype = facts.pop("groups"), facts["cache"][0]
+    fields = {
+        "KV dtype": str(facts["model"][1] if kv_dtype == "auto" else kv_dtype).removeprefix("torch."),
+        "attention backend": ", ".join(sorted({layer[2].rpartition(".")[2] for group in groups for layer in group})),
+    }
+    for name, value in facts.items():
+        names = _FIELD_NAMES.get(name, name)
+        fields |= {names: value} if isinstance(names, str) else dict(zip(names, value or (), strict=False))
+    return fields | {"layers": digest(spell(groups))[:4].hex()}
 
 
 def _backend(layer: Any) -> str:

@@ -1,7 +1,7 @@
 """What passes between vLLM's scheduler and its workers. vLLM pickles these."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 
@@ -28,6 +28,10 @@ class Handshake(base.KVConnectorHandshakeMetadata):
     """With `kv_shards`, how its groups are cut."""
     slices: dict[str, str] = field(default_factory=dict)
     """With `kv_shards`, the digests of the slices of weight files that it has read. `fingerprint` leaves those out."""
+    fields: dict[str, Any] = field(default_factory=dict)
+    """Its set-up, for people."""
+    weights: bytes = b""
+    """The weights' part of `fingerprint`."""
 
 
 class AdapterUse(NamedTuple):

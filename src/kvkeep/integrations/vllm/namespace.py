@@ -47,6 +47,7 @@ class Namespace:
         self._weights = self._used = self._at_start = self._read()
         self._abandoned: _Weights | None = None
         self.value = self._first = _at_start(ranks)
+        self._setup_fields, self._files = ranks[0].fields, _files(ranks, self.value)
         self.needs_confirming = False
         self._has_stale_blocks = self._has_blocks = False
         """Whether vLLM's own cache may hold KV from before the latest move, and whether it may hold any."""
@@ -59,6 +60,12 @@ class Namespace:
         if engine is not None:
             callers.follow(engine, "set_weight_version", self._doubt)
             callers.follow(engine, "collective_rpc", self._after_call)
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        """What `value` is made of, for people."""
+        moved = f"{self._weights.name or 'private since an update or a reset'} ({self.value[:4].hex()})"
+        return {"weights": self._files if self.value == self._first else moved} | self._setup_fields
 
     def confirm(self) -> None:
         """Call this before KV is looked up or computed, if `needs_confirming`. It waits for the ranks."""
@@ -157,6 +164,14 @@ def _at_start(ranks: Sequence[Handshake]) -> bytes:
         log.warning("The weight files differ between this instance's hosts, so its hits will not outlive it.")
         return os.urandom(32)
     return digest("vllm shares 1", spell(slices), *fingerprints)
+
+
+def _files(ranks: Sequence[Handshake], namespace: bytes) -> str:
+    """The weights at the start, for people."""
+    if not all(rank.fingerprint for rank in ranks):
+        return f"not identified ({namespace[:4].hex()})"
+    slices = {name: value for rank in ranks for name, value in rank.slices.items()}
+    return digest(spell(slices), *dict.fromkeys(rank.weights for rank in ranks))[:8].hex()
 
 
 def _distinct(ranks: Sequence[Handshake], digests: list[bytes]) -> list[bytes]:

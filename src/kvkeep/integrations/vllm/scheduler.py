@@ -25,6 +25,7 @@ from kvkeep.integrations.vllm.saves import Saver
 from kvkeep.integrations.vllm.waiting import Waiting
 from kvkeep.settings import Settings
 from kvkeep.store import assembly
+from kvkeep.store.housekeeping.housekeeper import Housekeeper
 from kvkeep.store.jobs import Released, Result
 
 log = logging.getLogger("kvkeep")
@@ -72,6 +73,8 @@ class SchedulerSide:
         )
         self.namespace = Namespace(around.engine, around.scheduler, kv_cache, shakes, self._forget)
         self._label = str(config.model_config.model)
+        self._housekeeper, self._weights_id = Housekeeper(settings, manager=self._manager), settings.weights_id
+        self._describe()
         self._timeout = settings.timeout
         self._kv_cache = kv_cache
         self._has_partial_hits = kv_cache.block_pool.hash_block_size < self._layout.hit_tokens
@@ -174,6 +177,7 @@ class SchedulerSide:
         return self.meter.expects_results or bool(self._manager.open_lookups or self._manager.prefetches.open)
 
     def close(self) -> None:
+        self._housekeeper.close()
         if self._trace is not None:
             self._trace.close()
         if self._hasher is not None:
@@ -249,9 +253,14 @@ class SchedulerSide:
             state.make_keys(self._layout, self.namespace.value, self._label)
         return None if state.keys is None else state.keys_to(min(request.num_tokens, state.limit))
 
+    def _describe(self) -> None:
+        fields = {"weights_id": self._weights_id} | self.namespace.fields
+        self._housekeeper.namespaces.describe(Keys(self._layout, self.namespace.value, model=self._label), fields, ())
+
     def _forget(self) -> None:
         """The namespace has moved. What is shared stays right for those who share it."""
         self._manager.clear_ram()
+        self._describe()
         self.waiting.start_over()
         for state in self._requests.values():
             self._cancel_load(state)

@@ -19,7 +19,7 @@ from kvkeep.devices.torch import TorchDevice
 from kvkeep.integrations import callers
 from kvkeep.integrations.vllm import pages
 from kvkeep.integrations.vllm.adapters import LoadedAdapters
-from kvkeep.integrations.vllm.fingerprint import Weights, setup_digest, weights_digest
+from kvkeep.integrations.vllm.fingerprint import Weights, setup_digest, setup_facts, setup_fields, weights_digest
 from kvkeep.integrations.vllm.floats import floats_of
 from kvkeep.integrations.vllm.groups import Groups
 from kvkeep.integrations.vllm.messages import Handshake, Orders, Results
@@ -28,6 +28,7 @@ from kvkeep.integrations.vllm.replicas import local_replicas
 from kvkeep.integrations.vllm.shares import RankShares
 from kvkeep.settings import Settings
 from kvkeep.store import assembly
+from kvkeep.store.housekeeping.housekeeper import Housekeeper
 from kvkeep.store.jobs import JobId, Loaded, Result, SaveJob
 from kvkeep.store.transfer.finite import FiniteCheck
 from kvkeep.store.transfer.resources import Replica
@@ -70,6 +71,7 @@ class WorkerSide:
         )
         if self._shares is not None:
             self._worker.resources.name_parts(self._shares.parts())
+        self._housekeeper = Housekeeper(settings, worker=self._worker)
         self._weights: Future[Weights | None] = Future()
         self._is_named = settings.weights_id is not None
         if settings.weights_id is not None:
@@ -79,6 +81,7 @@ class WorkerSide:
         self._adapters = LoadedAdapters() if config.lora_config is not None else None
 
         self._device: Device | None = None
+        self._facts: dict[str, Any] = {}
         self._setup = self._named_setup = b""
         self._orders = Orders()
         self._loading: dict[JobId, str] = {}
@@ -101,8 +104,9 @@ class WorkerSide:
         self._device = pages.make_device(groups, tensors, self._blocks, self._copier)
         if (pinner := self._device.pinner) is not None:
             self._worker.resources.pin(self._ram // local_replicas(self._config.parallel_config), pinner)
-        self._setup = setup_digest(self._config, caches, self._cuts, is_named=self._is_named)
-        self._named_setup = setup_digest(self._config, caches, self._cuts, is_named=True)
+        self._facts = setup_facts(self._config, caches, self._cuts, is_named=self._is_named)
+        self._setup = setup_digest(self._facts)
+        self._named_setup = setup_digest(setup_facts(self._config, caches, self._cuts, is_named=True))
         if isinstance(self._device, TorchDevice):
             for index, (group, layers) in enumerate(zip(self._device.layout.groups, caches, strict=True)):
                 floats = floats_of(self._config, group, [(layer.spec, layer.cache) for layer in layers])
@@ -116,7 +120,8 @@ class WorkerSide:
         fingerprint, resources = weights and digest(weights.digest, self._setup), self._worker.resources
         learnt = resources.metadata.recall_learnt()
         shake = Handshake(fingerprint, self._named_setup, sizes, self._ram, resources.tier_names, learnt)
-        return replace(shake, cuts=self._cuts, slices=weights.slices if weights else {})
+        files, slices = weights or (b"", {})
+        return replace(shake, cuts=self._cuts, slices=slices, fields=setup_fields(self._facts), weights=files)
 
     def begin_step(self, orders: Orders) -> None:
         """Take a step's orders. Lookups start before the forward pass, so that their answers leave with its output."""
@@ -201,6 +206,7 @@ class WorkerSide:
         self._closed = True
         atexit.unregister(self.close)
         self.flush()
+        self._housekeeper.close()
         self._worker.close()
         if self._adapters is not None:
             self._adapters.close()

@@ -82,6 +82,8 @@ class Uses:
     def begin(self, keys: Keys, *, is_lookup: bool = False) -> int:
         """The id of the request that these keys belong to. A lookup after a save starts a new one."""
         visit = keys.visit
+        if is_lookup:
+            visit.started = time.time()
         if visit.id is None or (is_lookup and visit.has_saved):
             visit.id, visit.prompt_tokens, visit.has_saved = next(_ids), len(keys), False
             if self._witness is not None:

@@ -54,6 +54,7 @@ class LoadPlanner:
         """
         manager = self._manager
         ram, stretches, use = manager.ram, manager.uses.stretches(keys, spans), manager.uses.describe(keys)
+        manager.on_use(keys)
         from_ram, from_tiers, entries = [], [], []
         places: list[int] = []
         largest = 0

@@ -56,6 +56,7 @@ class LookupPlanner:
         Another instance has promised the length `awaited`. With `is_patient`, the caller asks again until it is there.
         """
         manager = self._manager
+        manager.eraser.catch_up()
         manager.uses.begin(keys, is_lookup=True)
         ticket = Lookup(next(manager.job_ids), manager.timeout if seconds is None else seconds)
         length, tokens = len(keys), manager.uses.chunk_tokens(keys)

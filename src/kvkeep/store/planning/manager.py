@@ -10,11 +10,14 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from kvkeep.core.keys import Keys
+from kvkeep.core.stamps import Stamp
 from kvkeep.eviction.policy import Policy
 from kvkeep.store.jobs import Ended, Filled, Found, JobId, Loaded, Prefetched, Progressed, Released, Result
 from kvkeep.store.metrics.miss_reasons import Counters
 from kvkeep.store.metrics.stats import Stats
 from kvkeep.store.planning.chunk_order import Uses, Witness
+from kvkeep.store.planning.erasure import Eraser
 from kvkeep.store.planning.load import LoadPlanner
 from kvkeep.store.planning.lookup import LookupPlanner
 from kvkeep.store.planning.prefetch import PrefetchPlanner
@@ -38,10 +41,14 @@ class Manager:
         chunk_tokens: int | None,
         ranks: int = 1,
         witness: Witness | None = None,
-        key_id: str = "",
+        stamping: bytes = b"",
+        max_age: float | None = None,
     ) -> None:
         self.ram, self.uses, self.counters = RamIndex(ram, policy), Uses(chunk_tokens, witness), Counters()
-        self.lower_tiers, self.timeout, self.ranks, self.key_id = tuple(tiers), timeout, ranks, key_id
+        self.lower_tiers, self.timeout, self.ranks = tuple(tiers), timeout, ranks
+        self.eraser, self._stamping = Eraser(self.ram, max_age), stamping
+        self.on_use: Callable[[Keys], None] = lambda keys: None
+        """Called for each load and save."""
         self.job_ids = map(JobId, itertools.count())
         self._lookups, self._loads, self._saves = LookupPlanner(self), LoadPlanner(self), SavePlanner(self)
         self.lookup, self.load = self._lookups.lookup, self._loads.load
@@ -57,6 +64,10 @@ class Manager:
     @property
     def saves_are_shared(self) -> bool:
         return self._saves.are_shared
+
+    def stamp(self, keys: Keys) -> Stamp:
+        """What the tiers keep beside these keys' chunks."""
+        return keys.stamp.under(self._stamping)
 
     def clear_ram(self) -> None:
         """Forget all that RAM holds, and all that jobs in flight were going to add to it."""
@@ -99,6 +110,7 @@ class Manager:
         return True
 
     def stats(self) -> Stats:
+        self.eraser.catch_up()
         stats, saves = self.counters.snapshot(), self.saves()
         stats.jobs = len(self._lookups.open) + len(self.prefetches.open) + len(self._loads.open) + len(saves)
         stats.leases = self.ram.leases + len(self._loads.open) + sum(not save.done for save in saves)

@@ -281,8 +281,10 @@ class PrefetchPlanner:
 
     def _fetch(self, request: _Waiting, entries: list[int], places: list[int], missing: list[_Missing]) -> None:
         manager, keys = self._manager, request.keys
-        ram, use = manager.ram, manager.uses.describe(keys)
-        new = [ram.add(each.chunk, [each.first_key], each.size, each.is_late, each.overlaps)[0] for each in missing]
+        ram, use, stamp = manager.ram, manager.uses.describe(keys), manager.stamp(keys)
+        if manager.eraser.forbids(keys, stamp):
+            return
+        new = [ram.add(m.chunk, [m.first_key], m.size, m.is_late, m.overlaps, stamp)[0] for m in missing]
         ram.lease(new)  # Whatever the policy makes of them, they are about to be used.
         ram.touch(keys, use, entries + new, places + [each.chunk.places[0] for each in missing])
         placed = ram.reserve(new, lambda victim: not _is_protected(manager, victim, use))

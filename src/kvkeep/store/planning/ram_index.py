@@ -4,15 +4,19 @@ A chunk is an entry: a row of arrays, with no object of its own (`eviction/colum
 of its first page. Only entries that share a page, as where sequences branch inside a chunk, are found by every page.
 """
 
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from itertools import chain, islice, pairwise, takewhile
 from typing import NamedTuple, cast
 
+import numpy as np
+
 from kvkeep.core.cover import cover
 from kvkeep.core.extents import Extents, aligned
 from kvkeep.core.keys import KEY_BYTES, Key, Keys, page_key, split_keys
-from kvkeep.eviction.columns import MASK, Rows, RowsByDigest, shards
+from kvkeep.core.stamps import Selection, Stamp
+from kvkeep.eviction.columns import MASK, Rows, RowsByDigest, shards, view
 from kvkeep.eviction.order import OVER
 from kvkeep.eviction.policy import Policy, Use
 from kvkeep.eviction.ranking import Ranking, unshared, with_followers
@@ -66,6 +70,8 @@ class RamIndex:
         self._state, self._overlaps, self._group = rows.column("b"), rows.column("b"), rows.column("i")
         self._offset, self._size, self._leases = rows.column(), rows.column(), rows.column("i")
         self._has_room = rows.column("b")
+        self._saved, self._stamps = rows.column("d"), [rows.column() for _ in Stamp._fields]
+        """When each was added, and the hashes of its stamp's fields."""
         self._keys = shards()
         """By entry: its pages' keys, joined."""
         self._holders: defaultdict[int, RowsByDigest] = defaultdict(RowsByDigest)
@@ -86,6 +92,17 @@ class RamIndex:
 
     def entries(self) -> list[int]:
         return [entry for entry, state in enumerate(self._state) if state]
+
+    def selected(self, selection: Selection) -> list[int]:
+        chosen = (view(self._state) != _GONE) & (view(self._saved) < selection.before)
+        for column, wanted in zip(self._stamps, selection[:3], strict=True):
+            if wanted is not None:
+                chosen &= np.isin(view(column), list(map(hash, wanted)))
+        return np.flatnonzero(chosen).tolist()
+
+    def oldest(self) -> float:
+        """When the oldest entry was added, in seconds since 1970."""
+        return float(view(self._saved).min(where=view(self._state) != _GONE, initial=np.inf))
 
     def keys(self, entry: int) -> bytes:
         joined: bytes = self._keys[entry & MASK][entry]
@@ -118,7 +135,9 @@ class RamIndex:
             return list(found)
         return [part for held in found if (part := held.within(run)).run]
 
-    def add(self, chunks: Chunks, firsts: list[Key], size: int, is_late: bool, overlaps: Sequence[int]) -> list[int]:
+    def add(
+        self, chunks: Chunks, firsts: list[Key], size: int, is_late: bool, overlaps: Sequence[int], stamp: Stamp
+    ) -> list[int]:
         """List new entries of `size` bytes each, with no room yet. `firsts` are their first keys.
 
         `is_late` says that they start inside their cell, and `overlaps` are all entries that share pages with them.
@@ -127,9 +146,11 @@ class RamIndex:
         group, joined, step = chunks.group, chunks.keys, chunks.pages * KEY_BYTES
         entries = self._rows.take(len(firsts))
         states, groups, sizes, keys, holders = self._state, self._group, self._size, self._keys, self._holders[group]
-        index = holders.shards
+        index, saved, (models, namespaces, tenants) = holders.shards, self._saved, self._stamps
+        now, (model, namespace, tenant) = time.time(), map(hash, stamp)
         for entry, first, at in zip(entries, firsts, range(0, len(joined), step), strict=True):
             states[entry], groups[entry], sizes[entry] = _PENDING, group, size
+            saved[entry], models[entry], namespaces[entry], tenants[entry] = now, model, namespace, tenant
             keys[entry & MASK][entry] = joined[at : at + step]
             if index[first[0]].setdefault(first, entry) is not entry:
                 holders.add(first, entry, in_front=step == KEY_BYTES)

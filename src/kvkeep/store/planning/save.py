@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from kvkeep.core.deadlines import allowance
 from kvkeep.core.keys import Key, Keys, split_keys
 from kvkeep.core.placement import Span
+from kvkeep.core.stamps import Stamp
 from kvkeep.store.jobs import Chunks, Ended, Filled, JobId, SaveJob, by_place
 from kvkeep.store.planning.chunk_order import Stretch
 from kvkeep.store.planning.ram_index import Held
@@ -27,6 +28,7 @@ class _OpenSave:
     """A save that some rank has yet to end."""
 
     ticket: Save
+    stamp: Stamp
     leased: list[int] = field(default_factory=list)
     new: list[int] = field(default_factory=list)
     """The entries that it is filling."""
@@ -58,10 +60,14 @@ class SavePlanner:
         """
         manager = self._manager
         ram, stretches = manager.ram, manager.uses.stretches(keys, spans, prefix=prefix)
+        manager.eraser.catch_up()
+        if manager.eraser.forbids(keys, stamp := manager.stamp(keys)):
+            return self.drop_save(keys, "erased"), None
         if len(self.open) >= MAX_SAVES:
             return self.drop_save(keys), None
-        state, use = _OpenSave(Save(next(manager.job_ids))), manager.uses.describe(keys, prefix=prefix)
-        keys.visit.has_saved, stamp = True, keys.stamp.under(manager.key_id)
+        state, use = _OpenSave(Save(next(manager.job_ids)), stamp), manager.uses.describe(keys, prefix=prefix)
+        keys.visit.has_saved = True
+        manager.on_use(keys)
         entries: list[int] = []
         places: list[int] = []
         kept, new, waiting = [], [], 0
@@ -96,10 +102,9 @@ class SavePlanner:
         told, learnt = (use, ram.ranking.export_if_due(use.now)) if manager.lower_tiers else (None, None)
         return state.ticket, SaveJob(state.ticket.id, state.ticket.seconds, tuple(kept), stamp, told, learnt)
 
-    def drop_save(self, keys: Keys) -> Save:
-        """Give up a save under backpressure."""
+    def drop_save(self, keys: Keys, reason: str = "backpressure") -> Save:
         manager = self._manager
-        manager.counters.stats.dropped_saves["backpressure"] += 1
+        manager.counters.stats.dropped_saves[reason] += 1
         last_cell = keys.chain[-manager.uses.chunk_tokens(keys) // keys.layout.key_tokens :]
         manager.counters.remember(last_cell, "save_dropped")
         return Save(next(manager.job_ids), done=True, visible=True, ended=True)
@@ -163,7 +168,7 @@ class SavePlanner:
                 state.first_keys += firsts
                 yield (
                     chunks._replace(span=source),
-                    ram.add(chunks, firsts, chunk_size, part.start % size > 0, overlaps[cell]),
+                    ram.add(chunks, firsts, chunk_size, part.start % size > 0, overlaps[cell], state.stamp),
                 )
 
     def _make_room(self, state: _OpenSave, new: list[tuple[Chunks, list[int]]]) -> list[Chunks]:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from kvkeep.core.extents import aligned
 from kvkeep.core.placement import Placement
+from kvkeep.core.stamps import Selection
 from kvkeep.devices.base import Device, Fence, Move
 from kvkeep.eviction.policy import Use
 from kvkeep.host.memory import PIECE, Bytes
@@ -47,7 +48,7 @@ class SaveTask(CopyTask):
 
     def __init__(self, rank: Resources, job: SaveJob, fence: Fence, report: Callable[[Result], None]) -> None:
         super().__init__(rank, job.seconds, fence, report)
-        self._job, self._saved = job, round(time.time(), 3)
+        self._job, self._saved = job, int(time.time() * 1000) / 1000
         self._extents = CopyGuard(self._on_extents_free)
         self._cleared = itertools.count(1)
         self._is_filled = self._is_released = False
@@ -59,6 +60,9 @@ class SaveTask(CopyTask):
     def _unpacked(self) -> tuple[list[Keep], Use | None]:
         """This takes a step for each chunk, so it is left to the first thread that needs it."""
         return unpack(self._job.chunks, self._job.use)
+
+    def is_among(self, selection: Selection) -> bool:
+        return selection.matches(self._job.stamp, self._saved)
 
     def snapshot(self) -> None:
         """On the submitting thread, before `start`. If the device can set all the pages aside, their lease ends now."""

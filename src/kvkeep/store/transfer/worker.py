@@ -3,11 +3,12 @@
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 
 from kvkeep.core.layout import Layout
+from kvkeep.core.stamps import Selection
 from kvkeep.devices.base import Fence
 from kvkeep.host.threads import Alarms
 from kvkeep.store.jobs import (
@@ -86,10 +87,15 @@ class Worker:
 
     def flush(self) -> None:
         """Wait until the jobs started so far have ended, or their deadlines have passed. It skips prefetches."""
-        tasks = {job: task for job, task in self._tasks.copy().items() if not isinstance(task, PrefetchTask)}
-        deadline = max((task.deadline for task in tasks.values()), default=0.0)
-        with self._ended:
-            self._ended.wait_for(lambda: tasks.keys().isdisjoint(list(self._tasks)), deadline - time.monotonic())
+        self._wait({job: task for job, task in self._tasks.copy().items() if not isinstance(task, PrefetchTask)})
+
+    def stop_saves(self, erased: Selection) -> None:
+        """Cancel the saves of chunks that are being erased, and wait until their writes have ended."""
+        saves = ((job, task) for job, task in self._tasks.copy().items() if isinstance(task, SaveTask))
+        tasks = {job: task for job, task in saves if task.is_among(erased)}
+        for job in tasks:
+            self.cancel(job, "erased")
+        self._wait(tasks)
 
     def close(self) -> None:
         for job in list(self._tasks):
@@ -97,6 +103,11 @@ class Worker:
         self._note_uses()
         self.resources.close()
         self._alarms.close()
+
+    def _wait(self, tasks: Mapping[JobId, Task]) -> None:
+        deadline = max((task.deadline for task in tasks.values()), default=0.0)
+        with self._ended:
+            self._ended.wait_for(lambda: tasks.keys().isdisjoint(list(self._tasks)), deadline - time.monotonic())
 
     def _copy_task(self, job: LoadJob | SaveJob, fence: Fence) -> LoadTask | SaveTask:
         if isinstance(job, LoadJob):

@@ -33,10 +33,6 @@ class Cipher:
         """What stands for page keys in storage. They are digests, with no pattern for ECB to show."""
         return tuple(split_keys(self._blinding.encryptor().update(b"".join(keys))))
 
-    def blind_tenant(self, mark: str) -> str:
-        """Without the key, nobody can try out salts against this."""
-        return mark and self._blinding.encryptor().update(bytes.fromhex(mark)).hex()
-
     def blind_part(self, part: str) -> str:
         return part + self._suffix
 
@@ -44,15 +40,12 @@ class Cipher:
         return hmac.digest(self._naming, name.encode("utf-8", "surrogatepass"), "sha256").hex()
 
     def blind(self, header: Header) -> Header:
-        part, keys = self.blind_part(header.part), self.blind_keys(header.keys)
-        return replace(header, part=part, keys=keys, tenant=self.blind_tenant(header.tenant))
+        return replace(header, part=self.blind_part(header.part), keys=self.blind_keys(header.keys))
 
     def unblind(self, header: Header) -> Header:
         """The header that `seal` was given, from the one that it returned."""
         keys = tuple(split_keys(self._blinding.decryptor().update(b"".join(header.keys))))
-        tenant = self._blinding.decryptor().update(bytes.fromhex(header.tenant)).hex()
-        part = header.part.removesuffix(self._suffix)
-        return replace(header, part=part, keys=keys, tenant=tenant, nonce=b"", tag=b"")
+        return replace(header, part=header.part.removesuffix(self._suffix), keys=keys, nonce=b"", tag=b"")
 
     def owns(self, header: Header) -> bool:
         """Whether a stored record claims to be under this key."""

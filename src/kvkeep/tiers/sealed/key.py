@@ -29,6 +29,11 @@ class Secret:
         """A public name, which tells keys apart."""
         return self.derive("id")[:8].hex()
 
+    @property
+    def stamping(self) -> bytes:
+        """The key for `Stamp.under`."""
+        return self.derive("stamps")
+
 
 def load_secret(settings: Settings) -> Secret | None:
     """The key that the settings name, if any. A file that holds none is a SettingsError."""
