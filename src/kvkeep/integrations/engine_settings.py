@@ -32,6 +32,7 @@ def printed_settings(settings: Settings, engine: str) -> dict[str, Any]:
     }
     texts["disk"] = list(map(str, settings.disk)) if isinstance(settings.disk, tuple) else str(settings.disk)
     texts |= {"pool": _loggable(settings.pool, engine), "kv_shards": settings.kv_shards or "off"}
+    texts["max_age"] = settings.max_age or "off"
     values = {name: "auto" if value is None else value for name, value in dict(settings, **texts).items()}
     # A bare number below 1 MiB would be refused as a size.
     values.update({name: f"{values[name]}B" for name in ("ram", "disk_size") if values[name] not in ("auto", 0)})
