@@ -192,5 +192,5 @@ def test_a_network_folder_is_refused_unless_it_is_only_the_default(disk, engine,
     with Store() as store:
         engine.save(store, sequence(33))
         assert engine.fetch(store, sequence(33)) == 32
-        assert not store.settings.folder.exists()
+        assert not store.settings.folders[0].exists()
     assert "Going without a disk tier" in caplog.text

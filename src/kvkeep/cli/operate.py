@@ -12,6 +12,7 @@ from kvkeep import operations
 from kvkeep.cli.console import MistakeError, ProgressMeter, printable, stderr, write
 from kvkeep.cli.flags import Json, with_settings
 from kvkeep.host.sizes import format_size
+from kvkeep.operations.maintenance import DriveStatus
 
 
 @with_settings("disk")
@@ -19,9 +20,9 @@ def status(settings: dict[str, Any], as_json: Json = False) -> None:
     """Show what the disk tier keeps, by model."""
     with ProgressMeter("Reading records") as meter:
         found = operations.status(progress=meter, **settings)
-    cap = "" if found.cap is None else f"; its cap is {format_size(found.cap)}"
-    absent = "" if os.path.exists(found.folder) else ", and does not exist yet"
-    lines = [f"{found.folder} keeps {_amount(found.chunks, found.bytes)}{cap}{absent}."]
+    lines = [_drive_line(drive) for drive in found.drives]
+    if len(lines) > 1:
+        lines.append(f"In all: {_amount(found.chunks, found.bytes)}.")
     if found.models:
         lines += ["", f"{'Size':>10}  {'Chunks':>9}  {'Last saved':<16}  Model"]
     for kept in found.models:
@@ -42,8 +43,9 @@ def verify(
     with ProgressMeter("Checking records") as meter:
         found = operations.verify(repair=repair, progress=meter, **settings)
     lines = [f"{'Removed' if each.removed else 'Damaged'}: {each.path}: {each.cause}." for each in found.damage]
-    lines.append(f"Checked {_amount(found.checked, found.bytes)} of {found.folder}: {found.damaged:,} damaged.")
-    if not found.sound:
+    folders = ", ".join(found.folders)
+    lines.append(f"Checked {_amount(found.checked, found.bytes)} of {folders}: {found.damaged:,} damaged.")
+    if any(not each.removed and each.path not in found.folders for each in found.damage):
         lines.append("Remove what remains by hand." if repair else "`kvkeep verify --repair` removes the damage.")
     _show(asdict(found), lines + _newer(found.newer_format), as_json)
     if not found.sound:
@@ -73,7 +75,8 @@ def clear(
 
     with meter:
         cleared = operations.clear(model, confirm=None if yes else confirm, progress=meter, **settings)
-    _show(asdict(cleared), [f"Removed {_amount(cleared.chunks, cleared.bytes)} from {cleared.folder}."], as_json)
+    folders = ", ".join(cleared.folders)
+    _show(asdict(cleared), [f"Removed {_amount(cleared.chunks, cleared.bytes)} from {folders}."], as_json)
 
 
 @with_settings()
@@ -94,6 +97,14 @@ def doctor(settings: dict[str, Any], as_json: Json = False) -> None:
 
 def _show(fields: dict[str, Any], lines: list[str], as_json: bool) -> None:
     write("".join(f"{line}\n" for line in ([json.dumps(fields)] if as_json else map(printable, lines))))
+
+
+def _drive_line(drive: DriveStatus) -> str:
+    if drive.problem:
+        return drive.problem
+    cap = "" if drive.cap is None else f"; its cap is {format_size(drive.cap)}"
+    absent = "" if os.path.exists(drive.folder) else ", and does not exist yet"
+    return f"{drive.folder} keeps {_amount(drive.chunks, drive.bytes)}{cap}{absent}."
 
 
 def _chunks(count: int) -> str:

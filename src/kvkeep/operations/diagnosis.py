@@ -17,7 +17,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
@@ -30,6 +30,7 @@ from kvkeep.host.limits import available_memory
 from kvkeep.host.sizes import enough, format_size
 from kvkeep.operations.scanning import record_names
 from kvkeep.settings import MIN_DISK_SIZE, Settings, load_settings
+from kvkeep.tiers.disk.drives import survey
 from kvkeep.tiers.disk.folder import Folder
 
 if TYPE_CHECKING:
@@ -60,7 +61,7 @@ def doctor(**settings: Any) -> list[Finding]:
         _huge_pages(),
         _pinning(_cuda_pinner() if has_gpu else None),
         _copier(chosen.copier, "cuda" if has_gpu else "cpu"),
-        *_disk(chosen),
+        *_disks(chosen),
         *_pool(chosen),
         *_versions(),
     ]
@@ -146,17 +147,37 @@ def _copier(setting: str, device: str) -> Finding:
     return Finding("copier", "ok", f"{path.name}: {path.detail}.")
 
 
-def _disk(settings: Settings) -> list[Finding]:
-    """Check the folder, its free space and direct I/O. A folder that does not exist yet is judged by its parent."""
-    if settings.folder is None:
+def _disks(settings: Settings) -> list[Finding]:
+    if not settings.folders:
         return [Finding("disk", "ok", "The disk tier is off.")]
-    folder = Folder(settings.folder)
+    findings, devices = [], dict[int, Path]()
+    for folder, fault, _ in (drives := survey(settings.folders, settings.timeout)):
+        first, *others = _disk(folder, fault, settings.disk_size)
+        if len(drives) > 1:
+            others = [replace(other, detail=f"{folder.root}: {other.detail}") for other in others]
+        findings += [first, *others]
+        twin = devices.setdefault(nearest_existing(folder.root).stat().st_dev, folder.root) if others else folder.root
+        if twin != folder.root:
+            detail = f"{folder.root} is on the same file system as {twin}, so it adds no speed and no room."
+            findings.append(Finding("drives", "warning", detail, "Name one folder on each drive."))
+    return findings
+
+
+def _disk(folder: Folder, fault: OSError | None, cap: int | None) -> list[Finding]:
+    """Check a folder, its free space and direct I/O. One that does not exist yet is judged by its parent."""
+    if fault:
+        detail = f"{folder.root} cannot be used ({fault.strerror}). Engines go on without it."
+        return [Finding("disk", "problem", detail, "Mount or replace its drive, or take it out of disk.")]
+    if folder.is_read_only():
+        return [Finding("disk", "ok", f"{folder.root} is read-only: its records are served, and none is added.")]
+    if problem := folder.length_problem():
+        return [Finding("disk", "problem", f"{folder.root} {problem}.", "Set disk to a folder with a shorter path.")]
     if kind := network_filesystem(folder.root):
         return [Finding("disk", "problem", f"{folder.root} is on a network file system ({kind}).", _USE_LOCAL_DISK)]
     try:
         place = nearest_existing(folder.records)
         direct_io = _direct_io(place)
-        return [_folder(folder), _disk_room(folder, place, settings.disk_size), direct_io]
+        return [_folder(folder), _disk_room(folder, place, cap), direct_io]
     except OSError as error:
         fix = _USE_LOCAL_DISK
         if error.errno in (errno.ENOSPC, errno.EDQUOT):

@@ -5,6 +5,7 @@ import os
 import sqlite3
 from collections.abc import Iterator, Sequence
 
+from kvkeep.host.filesystems import is_full
 from kvkeep.operations.scanning import Progress
 from kvkeep.tiers.disk.folder import Folder, remove
 
@@ -41,17 +42,33 @@ def remove_from_index(folder: Folder, names: Sequence[bytes]) -> None:
                         index.remove(name)
 
 
+@contextlib.contextmanager
+def connected(folder: Folder) -> Iterator[sqlite3.Connection]:
+    """Open the index to look at it. One that no engine can be changing is read without locks, which need room."""
+    if folder.index_inode() is None:
+        raise FileNotFoundError(folder.index)
+    with contextlib.ExitStack() as cleanup:
+        with _locked(folder):  # Or an engine might replace the index between opening it and opening its journal.
+            uri = folder.index_uri("immutable=1" if folder.is_read_only() or _lacks_room(folder) else "mode=rw")
+            connection = sqlite3.connect(uri, uri=True, timeout=_LOCK_SECONDS, isolation_level=None)
+            cleanup.callback(connection.close)
+            connection.execute("PRAGMA user_version").fetchall()
+        connection.execute("PRAGMA temp_store = MEMORY")
+        yield connection
+
+
+def _lacks_room(folder: Folder) -> bool:
+    """Whether no engine has the index open, or could open it."""
+    return is_full(folder.root) and not os.path.exists(f"{folder.index}-wal")
+
+
 def index_damage(folder: Folder) -> str | None:
     """What SQLite finds wrong with the index. One that is missing or busy is not damaged."""
     try:
-        with contextlib.ExitStack() as cleanup:
-            with _locked(folder):  # Or an engine might replace the index between opening it and opening its journal.
-                connection = sqlite3.connect(f"{folder.index.as_uri()}?mode=rw", uri=True, timeout=_LOCK_SECONDS)
-                cleanup.callback(connection.close)
-                connection.execute("PRAGMA user_version").fetchall()
+        with connected(folder) as connection:
             connection.text_factory = lambda text: text.decode(errors="replace")
             (verdict,) = connection.execute("PRAGMA integrity_check(1)").fetchone()
-    except TimeoutError:
+    except (TimeoutError, FileNotFoundError):
         return None
     except UnicodeDecodeError:  # SQLite's message quotes the damaged text.
         return "its schema is malformed"

@@ -4,12 +4,13 @@ import contextlib
 import errno
 import os
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from kvkeep.errors import SettingsError
 from kvkeep.settings import load_settings
+from kvkeep.tiers.disk.drives import Drive, survey
 from kvkeep.tiers.disk.folder import Folder
 from kvkeep.tiers.record import Header, NewerFormatError, RecordError
 
@@ -32,19 +33,30 @@ class Scanned(NamedTuple):
         return not isinstance(self.found, Header | NewerFormatError)
 
 
-@contextlib.contextmanager
-def chosen_folder(settings: dict[str, Any]) -> Iterator[Folder]:
-    """The folder that the settings name, which need not exist. What the system refuses there is a bad setting."""
-    root = load_settings(**settings).folder
-    if root is None:
+def chosen_drives(settings: dict[str, Any]) -> list[Drive]:
+    """The folders that the settings name, which need not exist."""
+    chosen = load_settings(**settings)
+    if not chosen.folders:
         raise SettingsError("disk: it is off, so there is no folder to work on. Example: ~/kv")
-    try:
-        yield Folder(root)
-    except NotADirectoryError:
-        raise SettingsError(f"disk: {root} is not a folder. Example: ~/kv") from None
-    except OSError as error:
-        hint = " Run this as the user who runs the engines." if isinstance(error, PermissionError) else ""
-        raise SettingsError(f"disk: {error.filename or root} cannot be used ({error.strerror}).{hint}") from None
+    return survey(chosen.folders, chosen.timeout)
+
+
+def visit(drives: Sequence[Drive], work: Callable[[Folder], object]) -> dict[Folder, str]:
+    """Work on each folder in turn. Returns those that cannot be used, and why; if that is all, it is a bad setting."""
+    problems = {}
+    for folder, fault, _ in drives:
+        try:
+            if fault:
+                raise fault
+            work(folder)
+        except NotADirectoryError:
+            problems[folder] = f"{folder.root} is not a folder. Example: ~/kv"
+        except OSError as error:
+            hint = " Run this as the user who runs the engines." if isinstance(error, PermissionError) else ""
+            problems[folder] = f"{error.filename or folder.root} cannot be used ({error.strerror or error}).{hint}"
+    if problems and len(problems) == len(drives):
+        raise SettingsError(f"disk: {problems[drives[0].folder]}")
+    return problems
 
 
 def record_names(folder: Folder) -> list[bytes]:
@@ -55,9 +67,11 @@ def record_names(folder: Folder) -> list[bytes]:
         return []
 
 
-def scan(folder: Folder, progress: Progress | None, *, whole: bool = False) -> Iterator[Scanned]:
-    """Yield each record's header, verified if `whole`. Several threads read ahead, since a cold disk is slow."""
-    names = record_names(folder)
+def scan(
+    folder: Folder, progress: Progress | None, *, whole: bool = False, names: list[bytes] | None = None
+) -> Iterator[Scanned]:
+    """Yield the header of these records or all, verified if `whole`. Threads read ahead, since a cold disk is slow."""
+    names = record_names(folder) if names is None else names
     ahead: deque[Future[list[Scanned]]] = deque()
     threads = ThreadPoolExecutor(_THREADS, "kvkeep-scan")
     try:

@@ -1,6 +1,7 @@
 """The files of a disk tier. The folder may hold other things too; only names of these forms are ever touched.
 
 kvkeep-cap                                     the cap, in bytes
+kvkeep-drives                                  if it is one of several: their paths and mount points
 kvkeep-index-1.sqlite                          rebuildable from the records
 kvkeep-records/<name>.safetensors              complete records
 kvkeep-incoming/<name>.part                    records being written, each locked by its writer
@@ -9,38 +10,71 @@ kvkeep-incoming/<name>.part                    records being written, each locke
 import contextlib
 import errno
 import fcntl
+import json
 import os
 import re
 import signal
 import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
+from kvkeep.host.filesystems import mount_point
+from kvkeep.tiers.disk.forks import close_in_children
 from kvkeep.tiers.record import Header, NewerFormatError, RecordError, check, head_size, parse
+
+Checker = Callable[[bytes, int, Iterable[bytes]], Header]
+"""Verifies a record that comes in blocks, as `check` does."""
 
 _RECORD = re.compile(r"([0-9a-f]{32})\.safetensors")
 _PARTIAL = re.compile(r"([0-9a-f]{32})\.part")
 _CAP = re.compile(rb"[1-9]\d{6,18}\r?\n")
 _BLOCK = 1 << 20
+_SQLITE_PATH_BYTES = 504
 _PRIVATE_FILE = stat.S_IFREG | 0o600
 
 
 class Folder:
     """The paths and file operations of one disk tier. It knows nothing of the index's contents."""
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, mount: Path | None = None) -> None:
         self.root = root
+        self.mount = mount
+        """For one of several drives, its mount point. The folder is not created while nothing is mounted there."""
         self.index = root / "kvkeep-index-1.sqlite"
         self.records = root / "kvkeep-records"
         self._incoming = root / "kvkeep-incoming"
         self._cap = root / "kvkeep-cap"
+        self._roster = root / "kvkeep-drives"
+
+    def exists(self) -> bool:
+        return self.records.is_dir() and self._incoming.is_dir()
+
+    def is_read_only(self) -> bool:
+        """Whether it holds records that this process may read, and not change."""
+        if os.access(self.records, os.W_OK) or not os.access(self.records, os.R_OK | os.X_OK):
+            return False
+        with os.scandir(self.records) as entries:
+            return any(_RECORD.fullmatch(entry.name) for entry in entries)
 
     def create(self) -> None:
+        if fault := self.mount_fault():
+            raise fault
         for path in (self.root, self.records, self._incoming):
             path.mkdir(0o700, parents=True, exist_ok=True)
         if not os.access(self.records, os.R_OK | os.W_OK | os.X_OK):
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+
+    def mount_fault(self) -> OSError | None:
+        """The error to give if the folder's drive is not mounted. Its records would fill the file system below."""
+        if self.mount is None or self.records.is_dir() or mount_point(self.root).is_relative_to(self.mount):
+            return None
+        return OSError(errno.ENODEV, f"its drive is not mounted at {self.mount}")
+
+    def length_problem(self) -> str | None:
+        """Why the folder's path is too long for SQLite, if it is."""
+        length, limit = len(os.fsencode(os.path.realpath(self.root))), _SQLITE_PATH_BYTES - len(self.index.name) - 1
+        return f"is too long: its real path has {length} bytes, and the limit is {limit}" if length > limit else None
 
     def record(self, name: bytes) -> str:
         return f"{self.records}/{name.hex()}.safetensors"
@@ -48,14 +82,39 @@ class Folder:
     def partial(self, name: bytes) -> str:
         return f"{self._incoming}/{name.hex()}.part"
 
+    def delete(self, name: bytes) -> None:
+        remove(self.record(name))
+
     def index_files(self) -> list[str]:
         return [f"{self.index}{suffix}" for suffix in ("", "-wal", "-shm", "-journal")]
 
+    def index_uri(self, options: str) -> str:
+        return f"{Path(os.path.realpath(self.index)).as_uri()}?{options}"
+
+    def index_inode(self) -> tuple[int, int] | None:
+        try:
+            status = self.index.stat()
+        except FileNotFoundError:
+            return None
+        return status.st_dev, status.st_ino
+
+    def compare(self, listed: Iterable[str]) -> tuple[set[bytes], set[bytes]]:
+        """The records that are not among these names in hex, and those of the names that have no file."""
+        files, expected = set(os.listdir(self.records)), {f"{name}.safetensors" for name in listed}
+        gone = {bytes.fromhex(entry.partition(".")[0]) for entry in expected - files}
+        return _names(files - expected, _RECORD), gone
+
+    def files(self, names: Iterable[bytes]) -> Iterator[tuple[bytes, os.stat_result]]:
+        """Those of the records that have a file, each with its status."""
+        for name in names:
+            with contextlib.suppress(FileNotFoundError):
+                yield name, os.lstat(self.record(name))
+
     def record_names(self) -> set[bytes]:
-        return _names(self.records, _RECORD)
+        return _names(os.listdir(self.records), _RECORD)
 
     def partial_names(self) -> set[bytes]:
-        return _names(self._incoming, _PARTIAL)
+        return _names(os.listdir(self._incoming), _PARTIAL)
 
     def start_partial(self, name: bytes) -> int:
         """Create a record's partial file, and hold its lock for as long as the returned descriptor is open."""
@@ -74,7 +133,7 @@ class Folder:
         except BlockingIOError:  # A writer holds a lease on it, as it takes an evicted file over.
             return True
 
-    def read_header(self, name: bytes, *, verify: bool = False) -> Header:
+    def read_header(self, name: bytes, *, verify: bool = False, check: Checker = check) -> Header:
         """Read a record's header, and `verify` its checksum in bounded memory. Raises RecordError or OSError."""
         with opened(self.record(name)) as fd:
             status = os.fstat(fd)
@@ -102,25 +161,47 @@ class Folder:
 
     def write_cap(self, cap: int) -> None:
         """Record the cap, in a file of its own so that it outlives a damaged index. Call this under `locked`."""
-        draft = self._incoming / "cap"
-        remove(draft)
-        with open(create_private(draft), "w") as file:
-            file.write(f"{cap}\n")
-        draft.replace(self._cap)
+        self._replace(self._cap, f"{cap}\n")
+
+    def read_roster(self) -> dict[str, str]:
+        """The folders that this one has been used with, and their mount points."""
+        try:
+            with opened(self._roster) as fd:
+                return {path: str(mount) for path, mount in json.loads(os.read(fd, _BLOCK)).items()}
+        except (FileNotFoundError, ValueError, AttributeError, RecursionError):
+            return {}
+
+    def add_to_roster(self, mounts: dict[str, str]) -> None:
+        """Call this under `locked`."""
+        if not mounts.items() <= (roster := self.read_roster()).items():
+            self._replace(self._roster, json.dumps(roster | mounts) + "\n")
 
     @contextlib.contextmanager
     def locked(self, seconds: float) -> Iterator[None]:
         """Keep other processes from creating or discarding the index, or setting the cap."""
         deadline = time.monotonic() + seconds
-        with opened(self._incoming) as fd:
-            while not _try_lock(fd):
-                if time.monotonic() > deadline:
-                    raise TimeoutError(f"another process holds the lock on {self.root}")
-                time.sleep(0.005)
-            try:
-                yield
-            finally:
-                fcntl.flock(fd, fcntl.LOCK_UN)  # Closing is not enough if the process has forked meanwhile.
+        while True:
+            with _lock_if_free(self._incoming) as is_ours:
+                if is_ours:
+                    yield
+                    return
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"another process holds the lock on {self.root}")
+            time.sleep(0.005)
+
+    def upkeep_lock(self) -> contextlib.AbstractContextManager[bool]:
+        """Keep other processes from doing long chores. It gives False if one is at them."""
+        return _lock_if_free(self.records)
+
+    def _replace(self, path: Path, text: str) -> None:
+        draft = self._incoming / "cap"
+        remove(draft)
+        try:
+            with open(create_private(draft), "w") as file:
+                file.write(text)
+            draft.replace(path)
+        finally:
+            remove(draft)
 
 
 @contextlib.contextmanager
@@ -143,6 +224,15 @@ def remove(path: str | Path) -> None:
         os.unlink(path)
 
 
+@contextlib.contextmanager
+def _lock_if_free(folder: Path) -> Iterator[bool]:
+    with close_in_children(os.open(folder, os.O_RDONLY | os.O_DIRECTORY)) as fd:
+        try:
+            yield _try_lock(fd)
+        finally:
+            fcntl.flock(fd, fcntl.LOCK_UN)  # Closing is not enough if a child has yet to close its copy.
+
+
 def _try_lock(fd: int) -> bool:
     try:
         fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -151,8 +241,8 @@ def _try_lock(fd: int) -> bool:
     return True
 
 
-def _names(folder: Path, pattern: re.Pattern[str]) -> set[bytes]:
-    return {bytes.fromhex(match[1]) for entry in os.listdir(folder) if (match := pattern.fullmatch(entry))}
+def _names(entries: Iterable[str], pattern: re.Pattern[str]) -> set[bytes]:
+    return {bytes.fromhex(match[1]) for entry in entries if (match := pattern.fullmatch(entry))}
 
 
 def _blocks(fd: int, start: int, stop: int) -> Iterator[bytes]:

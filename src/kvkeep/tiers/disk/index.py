@@ -1,15 +1,17 @@
 """The tables of a folder's index: quota, eviction order, and pointers from pages to records."""
 
 import sqlite3
+import time
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from kvkeep.core.cover import Piece, cover
 from kvkeep.core.keys import Key, digest
 from kvkeep.tiers.base import Ref
+from kvkeep.tiers.disk import labels
 from kvkeep.tiers.record import Header
 
-SCHEMA = """
+SCHEMA = f"""
 CREATE TABLE records (id INTEGER PRIMARY KEY, name BLOB NOT NULL UNIQUE, size INTEGER NOT NULL, pages INTEGER NOT NULL,
                       until REAL NOT NULL, score INTEGER, owner INTEGER, parent INTEGER, last INTEGER);
 CREATE INDEX by_score ON records (until, score) WHERE score IS NOT NULL;
@@ -28,7 +30,10 @@ CREATE TRIGGER removed AFTER DELETE ON records BEGIN
     UPDATE totals SET used = used - old.size;
     DELETE FROM pointers WHERE record = old.id;
 END;
-"""
+{labels.SCHEMA}"""
+
+UNLISTED = b"unlisted"
+"""The name of the claim for the files that a rebuild has yet to list."""
 
 INDEX_BYTES_A_PAGE = 128
 """The most that one page's pointer adds to the size of the index."""
@@ -55,11 +60,18 @@ class Standing(NamedTuple):
     """The key of the page before it, if it is useless without that."""
 
 
+class Pointers(Protocol):
+    """Leads from pages to records."""
+
+    def find(self, part: str, keys: Sequence[Key]) -> dict[Key, tuple[Ref, int]]: ...
+
+
 class Index:
     """The queries of one transaction. A record with no score has a newer format: it is counted, never evicted."""
 
     def __init__(self, connection: sqlite3.Connection) -> None:
         self._sql = connection
+        self.labels = labels.Labels(connection)
 
     def find(self, part: str, keys: Sequence[Key]) -> dict[Key, tuple[Ref, int]]:
         """For each key that has one, the record that holds its page, and the page's slot in that record."""
@@ -86,12 +98,13 @@ class Index:
             raise sqlite3.DatabaseError("a record's name is no bytes")
         return str(joined or "").split()
 
-    def add(self, header: Header, size: int, standing: Standing) -> None:
+    def add(self, header: Header, size: int, standing: Standing, saved: float | None = None) -> None:
         pages = _page_ids(header.part, header.keys)
         parent = _page_ids(header.part, [Key(standing.parent)])[0] if standing.parent else None
         record = self._add(Ref(header.name, size), len(pages), *standing[:3], parent, pages[-1])
         rows = ((page, record, slot) for slot, page in enumerate(pages))
         self._sql.executemany("INSERT OR REPLACE INTO pointers VALUES (?1, ?2, ?3, (?2 + ?3) % 127)", rows)
+        self.labels.add([labels.Label(header.name, labels.origin(header), saved or time.time())])
 
     def add_foreign(self, ref: Ref) -> None:
         self._add(ref, 0, 0, None, None, None, None)
@@ -121,13 +134,13 @@ class Index:
     def set_clock(self, clock: int) -> None:
         self._sql.execute("UPDATE totals SET clock = ?", (clock,))
 
-    def lowest(self, size: int) -> list[tuple[Ref, Standing]]:
-        """The records with the lowest standing that make up `size` bytes, or all, if they are fewer."""
+    def lowest(self, size: int, most: int = -1) -> list[tuple[Ref, Standing]]:
+        """The records with the lowest standing that make up `size` bytes, as far as there are any, up to `most`."""
         found = []
         rows = self._sql.execute(
             "SELECT name, size, until, score, owner FROM records WHERE score IS NOT NULL ORDER BY until, score"
         )
-        while size > 0 and (row := rows.fetchone()):
+        while size > 0 and len(found) != most and (row := rows.fetchone()):
             found.append((Ref(*row[:2]), Standing(*row[2:])))
             size -= row[1]
         rows.close()
@@ -146,6 +159,11 @@ class Index:
         query = "SELECT name FROM records WHERE parent = (SELECT last FROM records WHERE name = ?)"
         return [follower for (follower,) in self._sql.execute(query, (name,))]
 
+    def followers_of(self, chunk: Header) -> list[bytes]:
+        """The records that are useless without a chunk, which may be in another folder."""
+        query = "SELECT name FROM records WHERE parent = ?"
+        return [follower for (follower,) in self._sql.execute(query, _page_ids(chunk.part, chunk.keys[-1:]))]
+
     def ends_in(self, name: bytes, chunk: Header) -> bool:
         """Whether a record's last page is one of the chunk's."""
         row = self._sql.execute("SELECT last FROM records WHERE name = ?", (name,)).fetchone()
@@ -154,6 +172,10 @@ class Index:
     def used(self) -> int:
         """The bytes in all records, with those that are claimed for records being written."""
         return self._number("SELECT used + (SELECT total(size) FROM claims) FROM totals")
+
+    def unlisted(self) -> int:
+        """The part of `used` that is claimed for files that a rebuild has yet to list."""
+        return self._number(f"SELECT total(size) FROM claims WHERE name = x'{UNLISTED.hex()}'")
 
     def recount(self) -> None:
         self._sql.execute("UPDATE totals SET used = (SELECT coalesce(sum(size), 0) FROM records)")
@@ -215,7 +237,7 @@ def _page_ids(part: str, keys: Sequence[Key]) -> list[int]:
     return [int.from_bytes(key[:8], "little", signed=True) ^ mask for key in keys]
 
 
-def covering(index: Index, part: str, keys: Sequence[Key]) -> list[Piece[Ref]]:
+def covering(index: Pointers, part: str, keys: Sequence[Key]) -> list[Piece[Ref]]:
     """Split a run of pages into pieces, each with the record that holds it, or with None for a hole.
 
     `cover` walks backwards and asks for one page of each record. To read those ahead in few queries, this assumes that

@@ -33,6 +33,7 @@ class Victims:
     """One process's order of eviction for a folder. All calls but `learnt` need a transaction that writes."""
 
     def __init__(self, policy: Callable[[int], Policy], cap: int) -> None:
+        self._cap = cap
         self._ranking = Ranking(policy(cap), cap)
         self._names: Names[bytes] = Names(reserved=1)
         """Gives each record's name the row number by which the ranking knows it."""
@@ -47,13 +48,25 @@ class Victims:
     def __len__(self) -> int:
         return self._ranking.count
 
+    def suits(self, cap: int) -> bool:
+        """Whether it will do for another cap. A policy sizes its history by the cap, but need not be exact."""
+        return cap == self._cap or (self._has_recalled and self._cap // 4 <= cap <= self._cap * 4)
+
     def note(
-        self, index: Index, chunks: Sequence[Header], holders: Sequence[list[bytes | None]], use: Use | None
+        self,
+        index: Index,
+        chunks: Sequence[Header],
+        holders: Sequence[list[bytes | None]],
+        use: Use | None,
+        branch: int,
     ) -> list[Standing | None]:
-        """Rank a request's records, and those that it may add. `holders` has None for each hole in a chunk."""
+        """Rank a request's records, and those that it may add. `holders` has None for each hole in a chunk.
+
+        Up to the place `branch`, another sequence is known to need the request's records.
+        """
         use = use or self._unnamed_use(chunks)
         if chunks:  # Headers and pointers take room too.
-            use = use._replace(size=use.size * _room(chunks[0]) // chunks[0].size)
+            use = use._replace(size=use.size * room_for(chunks[0]) // chunks[0].size)
         self._wanted = [chunk for chunk, held in zip(chunks, holders, strict=True) if None in held]
         self._unstarted = {chunk.name: at for at, chunk in enumerate(self._wanted)}
         ranking = self._ranking
@@ -82,7 +95,7 @@ class Victims:
                 (name, place)
                 for chunk, held, place in zip(chunks, holders, use.places, strict=True)
                 for name in held
-                if name and index.ends_in(name, chunk)
+                if name and place > branch and index.ends_in(name, chunk)
             ]
             self._end(index, unshared([name for name, _ in own], [place for _, place in own], index.followers))
         return [
@@ -96,7 +109,7 @@ class Victims:
         """Note the start of a write. Returns the room that it must leave for chunks before it that it has overtaken."""
         at = self._unstarted.pop(name, 0)
         return sum(
-            _room(chunk) for chunk in self._wanted[max(at - _OVERTAKEN, 0) : at] if chunk.name in self._unstarted
+            room_for(chunk) for chunk in self._wanted[max(at - _OVERTAKEN, 0) : at] if chunk.name in self._unstarted
         )
 
     def choose(self, index: Index, newcomer: bytes) -> Ref | None:
@@ -168,6 +181,6 @@ def _as_heir(index: Index, chunk: Header, held: list[bytes | None], standing: St
     return standing
 
 
-def _room(chunk: Header) -> int:
+def room_for(chunk: Header) -> int:
     """An estimate of the bytes that a chunk's record takes, with its header and its pointers."""
     return ALIGN + aligned(chunk.size) + len(chunk.keys) * INDEX_BYTES_A_PAGE
