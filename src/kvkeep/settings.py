@@ -229,11 +229,6 @@ class Settings(BaseModel):
         return () if self.disk == "off" else (self.disk or platformdirs.user_cache_path("kvkeep"),)
 
     @property
-    def folder(self) -> Path | None:
-        """The first folder of the disk tier, if there is one."""
-        return next(iter(self.folders), None)
-
-    @property
     def roots(self) -> tuple[Path, ...]:
         """All folders of the tiers on this host: that of the shared RAM tier, and the disk tier's."""
         return tuple(dict.fromkeys(filter(None, (self.ram_folder, *self.folders))))

@@ -1,9 +1,10 @@
 """Time the hops to and from the disk tier, beside the disk's own limit."""
 
+import contextlib
 import errno
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -24,14 +25,16 @@ _BLOCK = 8 << 20
 _THREADS = (1, 2, 4, 8, 16)
 
 
-class LargeFile:
-    """The disk's own limit: direct I/O on one file of `size` bytes. `write` and `read` return their GB/s."""
+class LargeFiles:
+    """The drives' own limit: direct I/O on a file in each, of `size` bytes in all. `write` and `read` return GB/s."""
 
-    def __init__(self, folder: Path, size: int) -> None:
-        self._path = folder / "limit"
-        self._path.touch(0o600)
+    def __init__(self, folders: Sequence[Path], size: int) -> None:
+        self._paths = [folder / "limit" for folder in folders]
+        for path in self._paths:
+            path.touch(0o600)
         self._contents = random_bytes(size)
-        self.name = "direct I/O on one file"
+        self._where = "one file" if len(folders) == 1 else f"one file on each of {len(folders)} drives"
+        self.name = f"direct I/O on {self._where}"
 
     def write(self, threads: int) -> float:
         """Later calls overwrite the same blocks, which is the fastest way to write."""
@@ -42,32 +45,34 @@ class LargeFile:
 
     def _transfer(self, call: Callable[[int, list[memoryview], int], int], threads: int) -> float:
         def move(offset: int) -> None:
-            block = self._contents[offset : offset + _BLOCK]
-            if call(file.fileno(), [block.data], offset) != len(block):
+            block, (place, drive) = self._contents[offset : offset + _BLOCK], divmod(offset // _BLOCK, len(files))
+            if call(files[drive], [block.data], place * _BLOCK) != len(block):
                 raise OSError(errno.EIO, "a transfer was cut short")
 
-        with self._path.open("r+b", buffering=0) as file, ThreadPoolExecutor(threads) as pool:
-            if not bypass_cache(file.fileno()):
-                self.name = "the page cache (direct I/O is refused) on one file"
+        with contextlib.ExitStack() as stack:
+            files = [stack.enter_context(path.open("r+b", buffering=0)).fileno() for path in self._paths]
+            pool = stack.enter_context(ThreadPoolExecutor(threads))
+            if False in list(map(bypass_cache, files)):
+                self.name = f"the page cache (direct I/O is refused) on {self._where}"
             return rate(len(self._contents), lambda: list(pool.map(move, range(0, len(self._contents), _BLOCK))))
 
 
-def affordable_size(folder: Path, size: int) -> int:
-    """As much of `size` as a slow disk moves in one short pass, so that the whole run stays under a minute."""
-    file = LargeFile(folder, min(size, _PROBE_BYTES))
-    return min(size, max(int(max(file.write(4), file.write(4)) * 1e9 * _PASS_SECONDS), _PROBE_BYTES))
+def affordable_size(folders: Sequence[Path], size: int) -> int:
+    """As much of `size` as slow drives move in one short pass, so that the whole run stays under a minute."""
+    files, threads = LargeFiles(folders, min(size, _PROBE_BYTES * len(folders))), 4 * len(folders)
+    return min(size, max(int(max(files.write(threads), files.write(threads)) * 1e9 * _PASS_SECONDS), _PROBE_BYTES))
 
 
-def disk_room(size: int) -> int:
-    """The free space that the hops need."""
-    return _cap(size) + size
+def disk_room(size: int, drives: int) -> int:
+    """The free space that the hops need on each drive."""
+    return _cap(size, drives) + size // drives
 
 
-def disk_hops(work: Workload, folder: Path, to_device: Hop, settings: dict[str, Any]) -> list[Hop]:
+def disk_hops(work: Workload, folders: Sequence[Path], to_device: Hop, settings: dict[str, Any]) -> list[Hop]:
     """Time writes, reads and whole loads. The cap holds one sequence, so writes evict as in a full tier."""
-    settings = {**settings, "disk": folder / "tier", "disk_size": _cap(work.size)}
-    file = LargeFile(folder, work.size)
-    writing, reading = ThreadSweep(file.write, _THREADS), ThreadSweep(file.read, _THREADS)
+    settings = {**settings, "disk": [folder / "tier" for folder in folders], "disk_size": _cap(work.size, len(folders))}
+    file, threads = LargeFiles(folders, work.size), [count * len(folders) for count in _THREADS]
+    writing, reading = ThreadSweep(file.write, threads), ThreadSweep(file.read, threads)
     writes, reads, loads = [], [], []
     with work.open_store(sequences=1, **settings) as store:
         work.save(store, work.new_keys())
@@ -100,5 +105,6 @@ def _write_rate(work: Workload, store: Store, keys: Keys) -> float:
     return work.size / seconds / 1e9
 
 
-def _cap(size: int) -> int:
-    return size + size // 16 + _INDEX_BYTES
+def _cap(size: int, drives: int) -> int:
+    """Records are dealt out whole, so one of several drives gets a little more than its share."""
+    return size // drives + size // (16 if drives == 1 else 8) + _INDEX_BYTES

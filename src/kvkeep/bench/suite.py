@@ -3,7 +3,7 @@
 import contextlib
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -22,6 +22,7 @@ from kvkeep.host.limits import available_memory
 from kvkeep.host.sizes import format_size, parse_size
 from kvkeep.paged.torch_arena import free_memory
 from kvkeep.settings import load_settings
+from kvkeep.tiers.disk.drives import Drive, survey
 
 _LEAST_BYTES = 512 << 20
 _LEAST_ACCELERATOR_BYTES = 2 << 30
@@ -37,7 +38,7 @@ def default_size(device: torch.device) -> int:
 
 
 def measure(layout: Layout, device: torch.device, size: int, **settings: Any) -> Iterator[Hop]:
-    """Yield each hop once it is measured. Keywords are the settings; a scratch folder is made in or near `disk`."""
+    """Yield each hop once it is measured. Keywords are the settings; a scratch folder is made on each drive."""
     if size > (largest := _largest_size(device)):
         raise BenchError(f"there is memory for passes of at most {format_size(largest)}, not {format_size(size)}")
     chosen = load_settings(**settings)
@@ -45,11 +46,11 @@ def measure(layout: Layout, device: torch.device, size: int, **settings: Any) ->
     workload = partial(Workload, layout, device=device, copier=chosen.copier)
     if chosen.pool is not None:
         check_pool(chosen.pool, chosen.timeout)  # Now, since its hops are measured last.
-    with contextlib.nullcontext() if chosen.folder is None else _scratch(chosen.folder, disk_room(size)) as scratch:
+    with _scratch(survey(chosen.folders, chosen.timeout), size) as scratch:
         work = workload(size)
         _, to_device, _ = in_ram = ram_hops(work, tuning)
         yield from in_ram
-        if scratch is not None:
+        if scratch:
             if (affordable := affordable_size(scratch, size)) < size:
                 del work  # The device may have no room for both.
                 work = workload(affordable)
@@ -65,13 +66,21 @@ def _largest_size(device: torch.device) -> int:
 
 
 @contextlib.contextmanager
-def _scratch(folder: Path, room: int) -> Iterator[Path]:
-    """A new folder on the file system of `folder`, which is not created if it does not exist."""
+def _scratch(drives: Sequence[Drive], size: int) -> Iterator[list[Path]]:
+    """A new folder on the file system of each of these, which are not created if they do not exist."""
+    scratch: list[Path] = []
     try:
-        parent = nearest_existing(folder)
-        with tempfile.TemporaryDirectory(prefix="kvkeep-bench-", dir=parent) as scratch:
-            if (free := shutil.disk_usage(scratch).free) < room:
-                raise BenchError(f"{parent} has {format_size(free)} free, and the disk's hops need {format_size(room)}")
-            yield Path(scratch)
+        with contextlib.ExitStack() as stack:
+            for folder, fault, _ in drives:
+                where = str(folder.root)
+                if fault:
+                    raise fault
+                parent, room = nearest_existing(folder.root), disk_room(size, len(drives))
+                scratch.append(Path(stack.enter_context(tempfile.TemporaryDirectory("", "kvkeep-bench-", parent))))
+                if (free := shutil.disk_usage(parent).free) < room:
+                    needs = f"the disk's hops need {format_size(room)}"
+                    raise BenchError(f"{parent} has {format_size(free)} free, and {needs}")
+            where = ", ".join(str(drive.folder.root) for drive in drives)
+            yield scratch
     except OSError as error:
-        raise BenchError(f"cannot measure the disk at {folder}: {error.strerror or error}") from None
+        raise BenchError(f"cannot measure the disk at {where}: {error.strerror or error}") from None

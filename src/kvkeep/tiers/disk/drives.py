@@ -39,8 +39,8 @@ class _Sighting(NamedTuple):
 
 def survey(roots: Sequence[Path], seconds: float) -> list[Drive]:
     """The distinct folders among these, in their order. It changes nothing, and gives each drive `seconds`."""
-    if len(roots) == 1:
-        return [Drive(Folder(roots[0]))]
+    if len(roots) <= 1:
+        return [Drive(Folder(root)) for root in roots]
     sightings = on_each(_look_at, roots, seconds)
     mounts = {path: Path(at) for seen in sightings if isinstance(seen, _Sighting) for path, at in seen.roster.items()}
     drives: dict[object, Drive] = {}
