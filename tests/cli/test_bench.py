@@ -103,8 +103,8 @@ def test_being_terminated_leaves_nothing(bench, folder, monkeypatch):
 
 
 def test_a_slow_disk_gets_less_data(folder, monkeypatch):
-    monkeypatch.setattr(disk.LargeFile, "write", lambda *_: 0.1)
-    assert disk.affordable_size(folder, 1 << 30) == 50_000_000
+    monkeypatch.setattr(disk.LargeFiles, "write", lambda *_: 0.1)
+    assert disk.affordable_size([folder], 1 << 30) == 50_000_000
 
 
 def test_the_limit_is_that_of_the_best_thread_count():

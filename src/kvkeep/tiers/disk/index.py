@@ -136,7 +136,7 @@ class Index:
 
     def lowest(self, size: int, most: int = -1) -> list[tuple[Ref, Standing]]:
         """The records with the lowest standing that make up `size` bytes, as far as there are any, up to `most`."""
-        found = []
+        found: list[tuple[Ref, Standing]] = []
         rows = self._sql.execute(
             "SELECT name, size, until, score, owner FROM records WHERE score IS NOT NULL ORDER BY until, score"
         )

@@ -41,7 +41,7 @@ class Origin(NamedTuple):
 
 def origin(header: Header) -> int:
     """A digest of all that `status` tells records apart by."""
-    return int.from_bytes(digest(header.model[:MAX_MODEL_CHARACTERS])[:6])
+    return int.from_bytes(digest(header.model[:MAX_MODEL_CHARACTERS], header.namespace)[:6])
 
 
 class Labels:

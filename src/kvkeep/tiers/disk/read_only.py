@@ -1,4 +1,4 @@
-"""A folder that cannot be written to, such as a cache that is shipped in an image. It serves hits, and takes no saves."""
+"""A folder that cannot be written to, such as a cache shipped in an image. It serves hits, and takes no saves."""
 
 from collections.abc import Callable, Sequence
 

@@ -99,7 +99,7 @@ def _repair(folder: Folder, database: Database, unlisted: set[bytes], gone: set[
         score = index.clock()
         _keep_room(index, left)
     while files:
-        batch, pages = [], 0
+        batch, pages = list[tuple[bytes, Header | None, int]](), 0
         while files and len(batch) < _BATCH and pages < _BATCH_PAGES:
             _, name, size = files.pop()
             batch.append((name, header := _header(folder, name), score))

@@ -155,7 +155,7 @@ class StripedTier:
                 plans.append(None)
             else:
                 plans.append(
-                    _Plan(member, standings and standings[at] or None, _narrowed(use, [at]), planned, unwritten)
+                    _Plan(member, standings[at] if standings else None, _narrowed(use, [at]), planned, unwritten)
                 )
                 planned.append(chunk.name)
         unwritten.update(planned)
