@@ -67,6 +67,15 @@ class Database:
         with self._connected(self._writer) as connection:
             connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
 
+    def drop_if_overwritten(self) -> bool:
+        """Delete the index if another folder's has been copied over it. Returns whether that was so."""
+        if not self.is_shared:
+            return False
+        with self._folder.locked(self._timeout):
+            if is_overwritten := self._is_overwritten():
+                self._remove_files()
+        return is_overwritten
+
     def close(self) -> None:
         self._closed = True
         for link in (self._reader, self._writer):
@@ -106,7 +115,7 @@ class Database:
         link.drop()
         self._folder.create()
         with self._folder.locked(self._timeout):
-            if (inode := self._inode()) is None or is_inherited(inode):
+            if (inode := self._inode()) is None or is_inherited(inode) or self._is_overwritten():
                 self._remove_files()
                 os.close(create_private(self._folder.index))  # SQLite gives its other files the same mode.
                 self.in_step = False
@@ -117,6 +126,8 @@ class Database:
             try:
                 self._tune(link.connection)
                 self._create_tables(link.connection)
+                if link.connection.execute("PRAGMA application_id").fetchone()[0] != (mark := self._mark()):
+                    link.connection.executescript(f"PRAGMA application_id = {mark}; PRAGMA wal_checkpoint(FULL)")
             except BaseException:
                 link.drop()
                 raise
@@ -146,6 +157,18 @@ class Database:
                 log.warning("The index in %s is damaged (%s). It will be rebuilt.", self._folder.root, error)
         link.drop()
         self.in_step = False
+
+    def _mark(self) -> int:
+        """The number that the index's file carries. It follows from the inode, so a fresh copy's is wrong."""
+        return (self._folder.index_inode() or (0, 0))[1] % (2**31 - 1) + 1
+
+    def _is_overwritten(self) -> bool:
+        """Whether the file is a copy, beside a journal that may be another's. SQLite would mix the two unawares."""
+        with contextlib.suppress(sqlite3.Error, UnicodeDecodeError):
+            if _size(f"{self._folder.index}-shm"):
+                with contextlib.closing(_open(self._folder.index_uri("immutable=1"), self._timeout)) as file:
+                    return file.execute("PRAGMA application_id").fetchone()[0] not in (0, self._mark())
+        return False
 
     def _remove_files(self) -> None:
         for path in self._folder.index_files():

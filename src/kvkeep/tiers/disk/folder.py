@@ -43,12 +43,12 @@ class Folder:
         """For one of several drives, its mount point. The folder is not created while nothing is mounted there."""
         self.index = root / "kvkeep-index-1.sqlite"
         self.records = root / "kvkeep-records"
-        self._incoming = root / "kvkeep-incoming"
+        self.incoming = root / "kvkeep-incoming"
         self._cap = root / "kvkeep-cap"
         self._roster = root / "kvkeep-drives"
 
     def exists(self) -> bool:
-        return self.records.is_dir() and self._incoming.is_dir()
+        return self.records.is_dir() and self.incoming.is_dir()
 
     def is_read_only(self) -> bool:
         """Whether it holds records that this process may read, and not change."""
@@ -60,7 +60,7 @@ class Folder:
     def create(self) -> None:
         if fault := self.mount_fault():
             raise fault
-        for path in (self.root, self.records, self._incoming):
+        for path in (self.root, self.records, self.incoming):
             path.mkdir(0o700, parents=True, exist_ok=True)
         if not os.access(self.records, os.R_OK | os.W_OK | os.X_OK):
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
@@ -80,7 +80,7 @@ class Folder:
         return f"{self.records}/{name.hex()}.safetensors"
 
     def partial(self, name: bytes) -> str:
-        return f"{self._incoming}/{name.hex()}.part"
+        return f"{self.incoming}/{name.hex()}.part"
 
     def delete(self, name: bytes) -> None:
         remove(self.record(name))
@@ -114,7 +114,7 @@ class Folder:
         return _names(os.listdir(self.records), _RECORD)
 
     def partial_names(self) -> set[bytes]:
-        return _names(os.listdir(self._incoming), _PARTIAL)
+        return _names(os.listdir(self.incoming), _PARTIAL)
 
     def start_partial(self, name: bytes) -> int:
         """Create a record's partial file, and hold its lock for as long as the returned descriptor is open."""
@@ -181,7 +181,7 @@ class Folder:
         """Keep other processes from creating or discarding the index, or setting the cap."""
         deadline = time.monotonic() + seconds
         while True:
-            with _lock_if_free(self._incoming) as is_ours:
+            with _lock_if_free(self.incoming) as is_ours:
                 if is_ours:
                     yield
                     return
@@ -194,7 +194,7 @@ class Folder:
         return _lock_if_free(self.records)
 
     def _replace(self, path: Path, text: str) -> None:
-        draft = self._incoming / "cap"
+        draft = self.incoming / "cap"
         remove(draft)
         try:
             with open(create_private(draft), "w") as file:
@@ -212,6 +212,11 @@ def opened(path: str | Path) -> Iterator[int]:
         yield fd
     finally:
         os.close(fd)
+
+
+def record_name(entry: str) -> bytes | None:
+    """The name of the record that a file of this name holds, if it is a record's."""
+    return next(iter(_names([entry], _RECORD)), None)
 
 
 def create_private(path: str | Path) -> int:

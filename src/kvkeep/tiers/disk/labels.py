@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from kvkeep.core.digests import digest
-from kvkeep.tiers.record import MAX_MODEL_CHARACTERS, Header
+from kvkeep.tiers.record import Header
 
 SCHEMA = """
 CREATE TABLE IF NOT EXISTS labels (record INTEGER PRIMARY KEY, origin INTEGER NOT NULL, saved REAL NOT NULL);
@@ -41,7 +41,7 @@ class Origin(NamedTuple):
 
 def origin(header: Header) -> int:
     """A digest of all that `status` tells records apart by."""
-    return int.from_bytes(digest(header.model[:MAX_MODEL_CHARACTERS], header.namespace)[:6])
+    return int.from_bytes(digest(header.stamp.model, header.namespace)[:6])
 
 
 class Labels:

@@ -131,7 +131,7 @@ def _recover(tier: DiskTier) -> None:
 def _describe(error: OSError | str) -> str:
     if isinstance(error, str):
         return error
-    return "is not a folder" if isinstance(error, FileExistsError) else f"cannot be used ({error.strerror})"
+    return "is not a folder" if error.errno in (errno.EEXIST, errno.ENOTDIR) else f"cannot be used ({error.strerror})"
 
 
 def _refusal(folder: Folder, problem: str) -> SettingsError:

@@ -11,12 +11,13 @@ import time
 from collections.abc import Iterator
 from itertools import islice
 
+from kvkeep.core.extents import aligned
 from kvkeep.tiers.base import Ref
 from kvkeep.tiers.disk.database import Database
 from kvkeep.tiers.disk.folder import Folder, remove
 from kvkeep.tiers.disk.index import UNLISTED, Index, Standing
 from kvkeep.tiers.disk.labels import Label, origin
-from kvkeep.tiers.record import Header, NewerFormatError, RecordError
+from kvkeep.tiers.record import Header, NewerFormatError, RecordError, head_length
 
 log = logging.getLogger("kvkeep")
 
@@ -59,6 +60,21 @@ def rebuild(folder: Folder, database: Database) -> Iterator[None]:
     start = time.monotonic()
     yield from _repair(folder, database, *_differences(folder, database))
     log.info("Rebuilt the index of %s in %.1f s.", folder.root, time.monotonic() - start)
+
+
+def admit(folder: Folder, database: Database, names: set[bytes] | None) -> Iterator[None]:
+    """List these records, or all, which were copied in. One that is not whole is left for its copy to end."""
+    waiting = list(_differences(folder, database)[0] if names is None else names)
+    for start in range(0, len(waiting), _BATCH):
+        with database.reading() as index:
+            unlisted = [name for name in waiting[start : start + _BATCH] if not index.has(name)]
+        headers = [(header, file) for name, file in folder.files(unlisted) if (header := _header(folder, name))]
+        if whole := [header for header, file in headers if file.st_size >= head_length(header) + aligned(header.size)]:
+            with database.writing() as index:
+                for header in whole:
+                    if not index.has(header.name):
+                        _adopt(folder, index, header.name, header, Standing(0, index.clock()))
+        yield
 
 
 def label(folder: Folder, database: Database) -> Iterator[None]:

@@ -30,13 +30,14 @@ from kvkeep.host.filesystems import free_space, is_full
 from kvkeep.host.memory import Bytes, allocate
 from kvkeep.settings import MIN_DISK_SIZE
 from kvkeep.tiers.base import Pages, Ref, Written
+from kvkeep.tiers.disk.arrivals import Arrivals
 from kvkeep.tiers.disk.cap import Cap
 from kvkeep.tiers.disk.database import Database, StandIn
 from kvkeep.tiers.disk.direct import Depth, read_into, write_all
 from kvkeep.tiers.disk.folder import Folder, opened, remove, take_over
 from kvkeep.tiers.disk.forks import close_in_children
 from kvkeep.tiers.disk.index import INDEX_BYTES_A_PAGE, UNLISTED, Index, Standing, covering
-from kvkeep.tiers.disk.recovery import label, reap, rebuild, reconcile
+from kvkeep.tiers.disk.recovery import admit, label, reap, rebuild, reconcile
 from kvkeep.tiers.disk.spread import Space
 from kvkeep.tiers.disk.upkeep import Upkeep
 from kvkeep.tiers.disk.victims import LEARNT, Victims
@@ -57,6 +58,8 @@ T = TypeVar("T")
 
 _STEP_RECORDS, _STEP_BYTES = 128, 256 << 20
 """The most that one transaction evicts to get down to a lower cap."""
+_ARRIVAL_SECONDS = 0.1
+"""How long the request that first hears of copied records waits for them to be listed."""
 _UNWRITABLE = errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO
 
 
@@ -78,6 +81,7 @@ class DiskTier:
         self._database = Database(folder, cap or MIN_DISK_SIZE, timeout)
         self._stand_in: StandIn | None = None
         self._upkeep = Upkeep(folder, self._on_upkeep_fault)
+        self._arrivals = Arrivals(folder)
         self._recovering = threading.RLock()
         self._reads, self._writes = Depth(), Depth()
         self._stats = TierStats()
@@ -135,6 +139,7 @@ class DiskTier:
 
     def query(self, question: Callable[[Index], T]) -> T:
         """Ask the index, or its stand-in if there is no room to open it."""
+        self._meet_arrivals()
         try:
             with self._readable.reading() as index:
                 return question(index)
@@ -156,6 +161,7 @@ class DiskTier:
 
     def refresh(self, chunks: Sequence[Header], use: Use | None = None, branch: int = -1) -> list[Standing | None]:
         self.recover()
+        self._meet_arrivals()
         with self._database.writing() as index:
             standings = self._victims.note(
                 index, chunks, [self._holders(index, chunk) for chunk in chunks], use, branch
@@ -221,6 +227,7 @@ class DiskTier:
 
     def close(self) -> None:
         self._upkeep.close(time.monotonic() + self._timeout)
+        self._arrivals.close()
         self._keep_learnt(None)
         for database in filter(None, (self._database, self._stand_in)):
             database.close()
@@ -248,6 +255,7 @@ class DiskTier:
             return
         database.in_step = True  # First, so that losing the index meanwhile clears it again.
         try:
+            self._arrivals.watch()
             if reconcile(self._folder, database):
                 chore = self._rebuild if database.is_shared else partial(rebuild, self._folder, database)
                 self._upkeep.request(chore, alone=database.is_shared)
@@ -272,6 +280,17 @@ class DiskTier:
         log.info("The upkeep of %s has stopped (%s). The next request starts it again.", self.root, error)
         self._readable.in_step = False
         self._fall_back(error)
+
+    def _meet_arrivals(self) -> None:
+        if self._arrivals.poll():
+            self._upkeep.request(self._admit, alone=False)
+            self._upkeep.wait(_ARRIVAL_SECONDS)
+
+    def _admit(self) -> Iterator[None]:
+        if self._readable.drop_if_overwritten():
+            self.recover()
+        yield from admit(self._folder, self._readable, self._arrivals.take())
+        yield from self._trim()
 
     def _rebuild(self) -> Iterator[None]:
         yield from rebuild(self._folder, self._database)

@@ -39,6 +39,12 @@ class Upkeep:
             self._unfinished.append(chore)
             self._thread.submit(partial(self._run, chore, alone))
 
+    def wait(self, seconds: float) -> None:
+        """Give the chores so far this long to end."""
+        is_over = threading.Event()
+        if self._thread.submit(is_over.set):
+            is_over.wait(seconds)
+
     def close(self, deadline: float) -> None:
         """Stop after the step in progress. The next store that opens the folder does the rest."""
         self._is_closed.set()

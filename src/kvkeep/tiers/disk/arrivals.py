@@ -1,0 +1,124 @@
+"""Hear of the records that other programs put into a folder, through inotify. Listing it would take far too long."""
+
+import contextlib
+import ctypes
+import logging
+import os
+import struct
+import threading
+from collections.abc import Iterator
+
+from kvkeep.tiers.disk.folder import Folder, record_name
+
+log = logging.getLogger("kvkeep")
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_EVENT = struct.Struct("iIII")
+_CLOSE_WRITE, _MOVED_FROM, _MOVED_TO, _CREATE = 0x8, 0x40, 0x80, 0x100
+_MOVE_SELF, _OVERFLOW, _IGNORED = 0x800, 0x4000, 0x8000
+
+_spare: list[int] = []
+"""Instances that are kept for the next store, since closing one takes the kernel some 20 ms."""
+os.register_at_fork(after_in_child=_spare.clear)
+
+
+class Arrivals:
+    """It has no thread: the kernel queues the events until `poll` reads them.
+
+    A kvkeep renames its records in from the folder of partial files, which tells them from all others.
+    """
+
+    def __init__(self, folder: Folder) -> None:
+        self._folder, self._process = folder, os.getpid()
+        self._lock = threading.Lock()
+        self._fd: int | None = None
+        self._is_watching = self._is_closed = False
+        self._watches: set[int] = set()
+        self._own_move = 0
+        self._created: set[bytes] = set()
+        """The files that may still be being written."""
+        self._news: set[bytes] | None = set()
+
+    def watch(self) -> None:
+        """Start, or follow the folder if it has been replaced. Call this before listing it."""
+        with self._lock:
+            if self._fd is None and not self._is_closed:
+                if (fd := _instance()) < 0:
+                    message = "Records that are copied into %s will be found only at a start (inotify: %s)."
+                    log.info(message, self._folder.root, os.strerror(ctypes.get_errno()))
+                    return
+                self._fd = fd
+            self._add_watches()
+
+    def poll(self) -> bool:
+        """Read the queued events. Returns whether records have come, or the index may have been copied over."""
+        with self._lock:
+            if self._fd is None:
+                return False
+            is_news = False
+            for mask, cookie, entry in _events(self._fd):
+                is_news |= self._note(mask, cookie, entry)
+            if not self._is_watching and self._add_watches():
+                self._news, is_news = None, True
+            return is_news
+
+    def take(self) -> set[bytes] | None:
+        """The records that have come, in whole or in part, since the last call. None if events were lost."""
+        with self._lock:
+            news, self._news = self._news, set()
+        return news
+
+    def close(self) -> None:
+        self._is_closed = True
+        if os.getpid() == self._process and self._lock.acquire(timeout=1):  # A thread may be stuck in the drive.
+            if self._fd is not None:
+                for watch in self._watches:
+                    _libc.inotify_rm_watch(self._fd, watch)
+                list(_events(self._fd))
+                _spare.append(self._fd)
+            self._fd = None
+            self._lock.release()
+
+    def _add_watches(self) -> bool:
+        if self._fd is not None:
+            mask = _CREATE | _CLOSE_WRITE | _MOVED_TO | _MOVE_SELF
+            self._watches.add(_libc.inotify_add_watch(self._fd, bytes(self._folder.incoming), _MOVED_FROM))
+            self._watches.add(_libc.inotify_add_watch(self._fd, bytes(self._folder.root), _CLOSE_WRITE | _MOVED_TO))
+            self._watches.add(watch := _libc.inotify_add_watch(self._fd, bytes(self._folder.records), mask))
+            self._is_watching = watch >= 0
+        return self._is_watching
+
+    def _note(self, mask: int, cookie: int, entry: bytes) -> bool:
+        if mask & _MOVED_FROM:
+            self._own_move = cookie
+        elif mask & (_MOVE_SELF | _OVERFLOW | _IGNORED):
+            self._is_watching = False
+            self._created.clear()
+        elif entry == os.fsencode(self._folder.index.name):
+            return True
+        elif mask & _CREATE or entry in self._created or (mask & _MOVED_TO and cookie != self._own_move):
+            if (name := record_name(os.fsdecode(entry))) is None:
+                return False
+            (self._created.add if mask & _CREATE else self._created.discard)(entry)
+            if self._news is not None:
+                self._news.add(name)
+            return True
+        return False
+
+
+def _instance() -> int:
+    try:
+        return _spare.pop()
+    except IndexError:
+        return int(_libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC))
+
+
+def _events(fd: int) -> Iterator[tuple[int, int, bytes]]:
+    """The mask, the cookie that pairs the halves of a rename, and the file's name."""
+    with contextlib.suppress(BlockingIOError):
+        while data := os.read(fd, 1 << 16):
+            at = 0
+            while at < len(data):
+                _, mask, cookie, length = _EVENT.unpack_from(data, at)
+                at += _EVENT.size + length
+                yield mask, cookie, data[at - length : at].rstrip(b"\0")
