@@ -45,9 +45,10 @@ class Seaweed(Server):
 
     def command(self):
         """By default it listens on all interfaces, and sends telemetry."""
-        folder = self.folder
+        # It takes 15 s to make a second volume at the start, and writes wait meanwhile.
+        folder, variables = self.folder, {**ENVIRONMENT, "WEED_MASTER_VOLUME_GROWTH_COPY_1": 1}
         return [
-            *("env", *(f"{name}={value}" for name, value in ENVIRONMENT.items()), self._program, "server"),
+            *("env", *(f"{name}={value}" for name, value in variables.items()), self._program, "server"),
             *(f"-dir={folder}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false"),
             *("-master.volumeSizeLimitMB=1024", "-volume.max=20", "-s3", "-s3.port.iceberg=0"),
             *(f"-filer.localSocket={folder}/filer.sock", f"-s3.localSocket={folder}/s3.sock"),

@@ -14,6 +14,7 @@ from kvkeep.core.keys import digest
 from kvkeep.host.memory import allocate
 from kvkeep.settings import load_settings
 from kvkeep.tiers.base import Pages
+from kvkeep.tiers.objects.storage import name_of, path_of
 from kvkeep.tiers.record import Header, MissingRecordError, RecordError
 from kvkeep.tiers.registry import open_tiers
 
@@ -26,6 +27,7 @@ class Kind(NamedTuple):
     open: object
     get: object
     set: object
+    name: object
 
 
 def on_disk(disk):
@@ -61,11 +63,25 @@ def in_mooncake(url, client):
     return {"disk": "off", "pool": url}, lambda name: client.get(f"kvkeep:1:r:{name.hex()}"), set_
 
 
-@pytest.fixture(params=["disk", "valkey", *(pytest.param(n, marks=pytest.mark.slow) for n in ("cluster", "mooncake"))])
+def as_objects(pool):
+    def set_(name, data):
+        pool.set(path_of(name), data)
+
+    return {"disk": "off", "pool": pool.url}, lambda name: pool.get(path_of(name)), set_
+
+
+WITH_POINTERS = ["disk", "valkey", *(pytest.param(name, marks=pytest.mark.slow) for name in ("cluster", "mooncake"))]
+with_pointers = pytest.mark.parametrize("kind", WITH_POINTERS, indirect=True)
+"""These find a record by any of its pages. The others need its last, and `test_object_search.py` covers that."""
+
+
+@pytest.fixture(params=[*WITH_POINTERS, "folder", pytest.param("s3", marks=pytest.mark.slow)])
 def kind(request):
-    place = request.getfixturevalue(request.param)
+    place, has_pointers = request.getfixturevalue(request.param), request.param not in ("folder", "s3")
     with contextlib.ExitStack() as stack:
-        if request.param == "disk":
+        if not has_pointers:
+            settings, get, set_ = as_objects(place)
+        elif request.param == "disk":
             settings, get, set_ = on_disk(place)
         elif request.param == "mooncake":
             settings, get, set_ = in_mooncake(place.url, stack.enter_context(contextlib.closing(place.client())))
@@ -76,7 +92,7 @@ def kind(request):
             (tier,) = open_tiers(load_settings(timeout=30, **settings))
             return stack.enter_context(contextlib.closing(tier))
 
-        yield Kind(open_, get, set_)
+        yield Kind(open_, get, set_, lambda of: of.name if has_pointers else name_of(of.part, of.keys[-1]))
 
 
 def chain(count, seed="a"):
@@ -113,12 +129,13 @@ def read(tier, ref):
 def test_another_user_of_the_tier_reads_back_the_exact_record(kind, page):
     header, tier = keep(kind.open(), chain(3), page=page), kind.open()
     ((_, ref, _),) = located(tier, header.keys)
-    assert (ref.name, ref.size) == (header.name, aligned(header.size) + 4096)
+    assert (ref.name, ref.size) == (kind.name(header), aligned(header.size) + 4096)
     read_header, chunk = read(tier, ref)
     assert read_header == header
     assert np.array_equal(chunk, content(header))
 
 
+@with_pointers
 def test_locate_answers_for_several_runs_with_their_holes(kind):
     tier, keys = kind.open(), chain(12)
     first, last = keep(tier, keys[:4]), keep(tier, keys[8:])
@@ -129,6 +146,7 @@ def test_locate_answers_for_several_runs_with_their_holes(kind):
     assert tier.locate([]) == tier.refresh([]) == []
 
 
+@with_pointers
 def test_refresh_asks_only_for_what_is_not_all_there(kind):
     tier, keys = kind.open(), chain(8)
     keep(tier, keys[:4])
@@ -136,6 +154,7 @@ def test_refresh_asks_only_for_what_is_not_all_there(kind):
     assert [score is not None for score in tier.refresh(wanted)] == [False, False, True, True]
 
 
+@with_pointers
 def test_a_longer_record_replaces_a_short_tail_but_not_a_branch(kind):
     tier, keys = kind.open(), chain(4)
     tail = keep(tier, keys[:2])
@@ -162,10 +181,15 @@ def test_a_bad_record_fails_one_read_and_can_be_written_again(kind, damage):
     tier = kind.open()
     header, other = keep(tier, chain(4)), keep(tier, chain(4, "b"))
     ((_, ref, _),) = located(tier, header.keys)
-    kind.set(header.name, DAMAGE[damage](kind.get(header.name), kind.get(other.name)))
+    name = kind.name(header)
+    kind.set(name, DAMAGE[damage](kind.get(name), kind.get(kind.name(other))))
     with pytest.raises(RecordError) as caught:
         read(tier, ref)
-    assert caught.value.kind == ("missing" if damage == "gone" else "damaged")
+    may_have_grown = damage == "foreign" and name != header.name  # A longer record takes a shorter one's name there.
+    assert caught.value.kind == ("missing" if damage == "gone" or may_have_grown else "damaged")
+    if may_have_grown and (ref_now := located(tier, header.keys)[0].record):
+        with pytest.raises(RecordError, match="damaged"):
+            read(tier, ref_now)
     assert found(tier, header.keys) == [(0, 4, None, 0)]
     keep(tier, header.keys)
     assert np.array_equal(read(tier, ref)[1], content(header))

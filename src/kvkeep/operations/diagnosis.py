@@ -231,22 +231,21 @@ def _direct_io(place: Path) -> Finding:
 
 def _pool(settings: Settings) -> Iterator[Finding]:
     from kvkeep.tiers.remote.backend import RefusedError
-    from kvkeep.tiers.remote.opening import open_backend, patience_of
+    from kvkeep.tiers.remote.opening import examine_pool, patience_of
 
     if (url := settings.pool) is None:
         yield Finding("pool", "ok", "No pool is set.")
         return
     try:
-        with contextlib.closing(open_backend(url, patience_of(settings))) as backend:
-            backend.check()
-            advice = backend.advice()
+        advice = examine_pool(url, patience_of(settings))
     except (SettingsError, ModuleNotFoundError) as error:  # Their messages say what to do.
         yield Finding("pool", "problem", f"The client for {url} cannot start.", str(error))
     except RefusedError as error:
-        fix = "Correct the pool URL, or the server's users and certificates."
+        fix = "Correct the pool URL, or the credentials, permissions and certificates that it needs."
         yield Finding("pool", "problem", f"{url} refuses these settings: {error}.", fix)
     except OSError as error:
         fix = "Start the server, and check the URL's host and port and that this host may reach them."
+        fix = "Check the mount, and its server." if url.scheme == "file" else fix
         yield Finding("pool", "problem", f"{url} is failing: {error}.", fix)
     else:
         yield Finding("pool", "ok", f"{url} answers.")

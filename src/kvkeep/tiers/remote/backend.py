@@ -13,11 +13,8 @@ class RefusedError(OSError):
     """The server is there, but will not work with these settings. Waiting will not help."""
 
 
-class Backend(Protocol):
-    """A client that keeps values by name. Worker threads call it at the same time, and its faults are OSErrors.
-
-    A call with many names takes one round trip. If only some of their servers fail, those names count as absent.
-    """
+class Client(Protocol):
+    """The client of any kind of pool. Worker threads call it at the same time, and its faults are OSErrors."""
 
     threads: tuple[int, int]
     """How many reads, and how many writes, suit it at once."""
@@ -27,6 +24,16 @@ class Backend(Protocol):
 
     def advice(self) -> list[str]:
         """What is wrong with the servers' configuration, each with its fix."""
+
+    def close(self) -> None:
+        """Drop the connections, and wake a `check` that is waiting for a reply if that can be done."""
+
+
+class Backend(Client, Protocol):
+    """A client that keeps values by name.
+
+    A call with many names takes one round trip. If only some of their servers fail, those names count as absent.
+    """
 
     def get_pointers(self, names: Sequence[str]) -> list[bytes | None]: ...
 
@@ -45,6 +52,3 @@ class Backend(Protocol):
         """Keep a record, unless there is one of that name."""
 
     def delete(self, names: Sequence[str]) -> None: ...
-
-    def close(self) -> None:
-        """Drop the connections, and wake a `check` that is waiting for a reply."""

@@ -4,7 +4,7 @@ import logging
 import threading
 
 from kvkeep.host.interrupts import uninterrupted
-from kvkeep.tiers.remote.backend import LONGEST_CONNECT, Backend, RefusedError
+from kvkeep.tiers.remote.backend import LONGEST_CONNECT, Client, RefusedError
 
 log = logging.getLogger("kvkeep")
 
@@ -16,7 +16,7 @@ _CLOSE_SECONDS = 2 * LONGEST_CONNECT + 1
 class Monitor:
     """Checks a backend once a second, and logs when it fails or recovers. `problem` is the last check's error."""
 
-    def __init__(self, backend: Backend, label: str) -> None:
+    def __init__(self, backend: Client, label: str) -> None:
         self._backend = backend
         self._label = label
         self._checked, self._closed = threading.Event(), threading.Event()
