@@ -14,6 +14,7 @@ from kvkeep.cli.flags import with_settings
 from kvkeep.cli.keygen import keygen
 from kvkeep.cli.operate import clear, doctor, status, verify
 from kvkeep.cli.plan import plan
+from kvkeep.cli.prune import prune
 from kvkeep.cli.run import run
 from kvkeep.errors import SettingsError
 from kvkeep.host.pool_url import without_passwords
@@ -51,7 +52,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (run, batch, vllm_config, plan, bench, status, verify, clear, doctor, keygen):
+for command in (run, batch, vllm_config, plan, bench, status, verify, clear, prune, doctor, keygen):
     app.command()(command)
 
 

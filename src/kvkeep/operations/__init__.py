@@ -2,5 +2,6 @@
 
 from kvkeep.operations.diagnosis import doctor
 from kvkeep.operations.maintenance import clear, status, verify
+from kvkeep.operations.pruning import prune
 
-__all__ = ["clear", "doctor", "status", "verify"]
+__all__ = ["clear", "doctor", "prune", "status", "verify"]
