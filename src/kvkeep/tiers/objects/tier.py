@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from kvkeep.core.cover import Piece
 from kvkeep.core.keys import Key
+from kvkeep.core.tier_stats import TierState, TierStats
 from kvkeep.eviction.policy import Use
 from kvkeep.host.memory import Bytes
 from kvkeep.host.threads import ThreadPool
@@ -53,6 +54,9 @@ class ObjectTier:
     @property
     def is_degraded(self) -> bool:
         return self._monitor.problem is not None
+
+    def stats(self) -> TierStats:
+        return TierStats(TierState.DOWN if self.is_degraded else TierState.OK)
 
     def locate(self, runs: Sequence[Pages]) -> list[list[Piece[Ref]]]:
         searched = [self._start(pages) for pages in runs]
