@@ -7,7 +7,7 @@ import re
 import resource
 from collections.abc import Iterator
 from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import obstore
@@ -91,7 +91,7 @@ class S3:
             reply = obstore.get(client, path)
             if reply.meta["size"] > len(buffer):
                 raise MissingRecordError("a longer one has replaced it")
-            body = np.frombuffer(reply.bytes(), np.uint8)
+            body = np.frombuffer(cast("bytes", reply.bytes()), np.uint8)
         buffer[: len(body)] = body
         return len(body)
 
