@@ -180,10 +180,10 @@ class Mooncake(Server):
         super().__init__()
         self._program = Path(mooncake.store.__file__).with_name("mooncake_master")
         self._size, self._lease, self.lenders = size, lease, []
-        self.url = f"mooncake://127.0.0.1:{self.port}"
+        self.url, self.metrics_port = f"mooncake://127.0.0.1:{self.port}", free_port()
 
     def command(self):
-        ports = f"--rpc_port={self.port}", f"--metrics_port={free_port()}"
+        ports = f"--rpc_port={self.port}", f"--metrics_port={self.metrics_port}"
         rest = "--rpc_thread_num=2", "--enable_metric_reporting=false", f"--default_kv_lease_ttl={self._lease}"
         return [self._program, "--rpc_address=127.0.0.1", "--metrics_host=127.0.0.1", *ports, *rest]
 

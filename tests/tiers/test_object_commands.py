@@ -58,6 +58,12 @@ def test_the_oldest_go_until_both_limits_hold(aged, kvkeep, flags, left):
         assert hits(aged) == expected
 
 
+def test_the_setting_max_age_is_the_default_age(aged, kvkeep, monkeypatch):
+    monkeypatch.setenv("KVKEEP_MAX_AGE", "60h")
+    assert kvkeep("prune", "--pool", aged.url)[0] == 0
+    assert len(aged.paths()) == 4
+
+
 def test_an_unfinished_file_goes_only_once_its_writer_must_be_dead(aged, kvkeep):
     fresh, dead = (f"{aged.paths()[0]}.{digit * 16}.tmp" for digit in "01")
     aged.set(fresh, b"x")

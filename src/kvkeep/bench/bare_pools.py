@@ -71,7 +71,7 @@ class _Valkey(Bare):
         self._tier.backend.delete(self._names)
 
     def _name(self, number: int) -> str:
-        return f"{self.url.options['prefix']}:{number}"
+        return f"{self.url.key_prefix}:{number}"
 
     def _put(self, share: slice) -> None:
         for name, value in zip(self._names[share], self._values[share], strict=True):
@@ -161,8 +161,7 @@ def open_bare(url: PoolUrl, size: int, record: int) -> Iterator[Bare]:
         elif url.scheme == "s3":
             url = dataclasses.replace(url, path=f"{url.path}/{own}".lstrip("/"))
         else:
-            prefix = f"{url.options.get('prefix', 'kvkeep')}:{own}"
-            url = dataclasses.replace(url, options={**url.options, "prefix": prefix})
+            url = dataclasses.replace(url, options={**url.options, "prefix": f"{url.key_prefix}:{own}"})
         tier = open_pool(load_settings(pool=url, timeout=20))
         assert tier is not None
         stack.enter_context(closing(tier))

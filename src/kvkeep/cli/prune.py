@@ -17,7 +17,7 @@ def prune(
     settings: dict[str, Any],
     max_age: Annotated[
         str | None,
-        typer.Option("--max-age", "--older-than", metavar="TIME", help="Remove what was written longer ago, as in 7d."),
+        typer.Option("--max-age", "--older-than", metavar="DURATION", help="Remove what is older, as in 7d."),
     ] = None,
     max_size: Annotated[
         str | None,

@@ -47,6 +47,11 @@ class PoolUrl:
     def uses_tls(self) -> bool:
         return self.scheme in ("valkeys", "rediss")
 
+    @property
+    def key_prefix(self) -> str:
+        """What starts every key in Valkey or Mooncake."""
+        return str(self.options.get("prefix", "kvkeep"))
+
     def __repr__(self) -> str:
         if self.scheme in OBJECT_SCHEMES:
             return f"{self.scheme}://{self.bucket}/{quote(self.path.lstrip('/'))}"
@@ -95,6 +100,7 @@ class _MooncakeOptions(_Options):
     devices: _Word = None
     local_host: _Word = None
     metadata: _Word = None
+    metrics_port: int = Field(0, gt=0, lt=1 << 16, description="a port from 1 to 65535")
     segment_size: Annotated[int, BeforeValidator(parse_size)] = Field(0, description="a size such as 16GiB")
 
 

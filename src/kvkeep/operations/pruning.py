@@ -48,7 +48,10 @@ def prune(
     progress: Progress | None = None,
     **settings: Any,
 ) -> Pruned:
-    """Remove the records written more than `max_age` ago, and then the oldest, until the rest fit in `max_size`."""
+    """Remove the records written more than `max_age` ago, and then the oldest, until the rest fit in `max_size`.
+
+    With no `max_age`, the setting of that name applies.
+    """
     from kvkeep.tiers.objects.storage import RECORD, UNFINISHED
     from kvkeep.tiers.remote.opening import open_storage
 
@@ -56,6 +59,7 @@ def prune(
     if (url := chosen.pool) is None or url.scheme not in OBJECT_SCHEMES:
         cause = "prune needs one" if url is None else f"{url} evicts by itself; prune is for s3:// and file://"
         raise SettingsError(f"pool: {cause}. Example: s3://bucket/kv")
+    max_age = chosen.max_age if max_age is None else max_age
     if max_age is None and max_size is None:
         raise SettingsError("prune needs an age or a size to enforce. Example: --max-age 7d --max-size 500GB")
     seconds, room, now = _age(max_age), _size(max_size), time.time()

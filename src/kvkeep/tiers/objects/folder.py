@@ -11,13 +11,12 @@ from pathlib import Path
 
 import numpy as np
 
-from kvkeep.core.extents import ALIGN
 from kvkeep.host.filesystems import nearest_existing
 from kvkeep.host.memory import Bytes, allocate
 from kvkeep.tiers.disk.direct import read_into, write_all
 from kvkeep.tiers.health import RestingError
-from kvkeep.tiers.objects.storage import ROOT, Listed, Stat
-from kvkeep.tiers.record import MissingRecordError, RecordError, head_size, parse
+from kvkeep.tiers.objects.storage import ROOT, Listed, Stat, read_header
+from kvkeep.tiers.record import MissingRecordError, RecordError
 from kvkeep.tiers.remote.backend import RefusedError
 
 _GONE = errno.ENOENT, errno.ESTALE
@@ -62,9 +61,8 @@ class SharedFolder:
     def stat(self, path: str) -> Stat | None:
         try:
             with self._open(path) as (fd, size):
-                head = os.pread(fd, ALIGN, 0)
-                head += os.pread(fd, head_size(head) - ALIGN, ALIGN) if head_size(head) > ALIGN else b""
-            return Stat(size, len(parse(head).keys))
+                header = read_header(lambda length: os.pread(fd, length, 0))
+            return Stat(size, len(header.keys), header.saved)
         except RecordError:  # The next save replaces a file with no header.
             return None
 
@@ -73,6 +71,11 @@ class SharedFolder:
             if size > len(buffer):
                 raise MissingRecordError("a longer one has replaced it")
             return read_into(fd, buffer)
+
+    def get_start(self, path: str, size: int) -> bytes | None:
+        with contextlib.suppress(MissingRecordError), self._open(path) as (fd, _):
+            return os.pread(fd, size, 0)
+        return None
 
     def put(self, path: str, head: bytes, payload: Bytes, pages: int) -> None:
         target, mode = self._place(path), self._mode or 0
@@ -96,6 +99,8 @@ class SharedFolder:
             os.unlink(self._place(path))
 
     def list(self) -> Iterator[Listed]:
+        if not self._folder.is_dir():
+            raise OSError("its folder does not exist")
         return _walk(self._root, "")
 
     def close(self) -> None:

@@ -83,7 +83,7 @@ class S3:
             reply = obstore.get(client, path, options={"head": True})
             size, pages = reply.meta["size"], reply.attributes.get("pages", "")
             if re.fullmatch(r"[1-9][0-9]{0,5}", pages) and 0 < size <= _LARGEST_OBJECT:
-                return Stat(size, int(pages))
+                return Stat(size, int(pages), reply.meta["last_modified"].timestamp())
         return None
 
     def get_into(self, path: str, buffer: Bytes) -> int:
@@ -94,6 +94,11 @@ class S3:
             body = np.frombuffer(cast("bytes", reply.bytes()), np.uint8)
         buffer[: len(body)] = body
         return len(body)
+
+    def get_start(self, path: str, size: int) -> bytes | None:
+        with contextlib.suppress(MissingRecordError), self.request() as client:
+            return bytes(obstore.get_range(client, path, start=0, end=size))
+        return None
 
     def put(self, path: str, head: bytes, payload: Bytes, pages: int) -> None:
         body = np.concatenate((np.frombuffer(head, np.uint8), payload))

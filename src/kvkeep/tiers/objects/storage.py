@@ -1,12 +1,13 @@
 """What the object tier asks of S3 or of a shared folder, and how objects are named there."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple, Protocol
 
 from kvkeep.core.digests import Key, digest
+from kvkeep.core.extents import ALIGN
 from kvkeep.host.memory import Bytes
-from kvkeep.tiers.record import FORMAT
+from kvkeep.tiers.record import FORMAT, Header, MissingRecordError, head_size, parse
 from kvkeep.tiers.remote.backend import Client
 
 ROOT = "kvkeep-pool"
@@ -26,11 +27,22 @@ def path_of(name: bytes) -> str:
     return f"{FORMAT}/{name[:1].hex()}/{name.hex()}.safetensors"
 
 
+def read_header(get_start: Callable[[int], bytes | None]) -> Header:
+    """A record's header, unverified, by a function that reads so many of its first bytes. Most take one read."""
+    head = get_start(ALIGN)
+    if head and head_size(head) > ALIGN:
+        head = get_start(head_size(head))
+    if head is None:
+        raise MissingRecordError("it has been removed")
+    return parse(head)
+
+
 class Stat(NamedTuple):
-    """What a record says of itself, unverified: its size with the header, and how many pages it holds."""
+    """What a record says of itself, unverified: its size with the header, its number of pages, and its Unix time."""
 
     size: int
     pages: int
+    saved: float
 
 
 class Listed(NamedTuple):
@@ -60,4 +72,4 @@ class Storage(Client, Protocol):
         """An object that is gone already is no error."""
 
     def list(self) -> Iterator[Listed]:
-        """All objects, in any order. Engines never call it."""
+        """All objects, in any order. A missing bucket or folder is an error. Engines never call it."""

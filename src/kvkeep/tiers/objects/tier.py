@@ -17,7 +17,7 @@ from kvkeep.tiers.objects.search import Run, search
 from kvkeep.tiers.objects.storage import Stat, Storage, name_of, path_of
 from kvkeep.tiers.record import Decoder, Header, MissingRecordError, RecordError, decode, encode
 from kvkeep.tiers.remote.monitor import Monitor
-from kvkeep.tiers.remote.tier import DamagedValueError
+from kvkeep.tiers.remote.tier import DamagedValueError, is_expired
 
 _TRUST_SECONDS = 60.0
 """For this long after it has seen a record, a save does not ask for it again."""
@@ -39,10 +39,11 @@ class ObjectTier:
     is_shared = True
     keeps_metadata = False
 
-    def __init__(self, storage: Storage, monitor: Monitor) -> None:
+    def __init__(self, storage: Storage, monitor: Monitor, max_age: float | None = None) -> None:
         self.storage = storage
         self.threads = storage.threads
         self._monitor = monitor
+        self._max_age = max_age
         self._askers = ThreadPool("pool-stat", storage.stats_at_once - 1)
         self._seen: dict[bytes, _Seen] = {}
         self._holders: dict[tuple[str, Key], tuple[bytes, int]] = {}
@@ -74,12 +75,14 @@ class ObjectTier:
             if name_of(header.part, header.keys[-1]) != ref.name:
                 raise RecordError("it holds another record")
         except RecordError as error:  # A newer format has other paths, so here it is damage too.
-            self._seen.pop(ref.name, None)
+            self._note(ref.name, None)
             if isinstance(error, MissingRecordError):
                 raise
-            with contextlib.suppress(OSError):
-                self.storage.delete(path)
+            self._drop(ref.name)
             raise DamagedValueError(f"dropped the damaged record {path}: {error}") from None
+        if is_expired(header.saved, self._max_age):
+            self._drop(ref.name)
+            raise MissingRecordError("it is older than max_age")
         return header, chunk
 
     def refresh(self, chunks: Sequence[Header], use: Use | None = None) -> list[float | None]:
@@ -90,7 +93,9 @@ class ObjectTier:
         names = [name_of(chunk.part, chunk.keys[-1]) for chunk in chunks]
         since = time.monotonic() - _TRUST_SECONDS
         stats: dict[bytes, Stat | None] = {
-            name: seen.stat for name in names if (seen := self._seen.get(name)) and seen.at > since
+            name: seen.stat
+            for name in names
+            if (seen := self._seen.get(name)) and seen.at > since and not is_expired(seen.stat.saved, self._max_age)
         }
         trusted = list(stats)
         samples = {*trusted[:1], *trusted[-1:]}
@@ -106,7 +111,7 @@ class ObjectTier:
     def write(self, header: Header, payload: Bytes, score: float) -> Written:
         name, head = name_of(header.part, header.keys[-1]), encode(header, payload)
         self.storage.put(path_of(name), head, payload, len(header.keys))
-        self._note(name, Stat(len(head) + len(payload), len(header.keys)))
+        self._note(name, Stat(len(head) + len(payload), len(header.keys), header.saved))
         self._drop_outgrown(name, header)
         return Written(True, 0)
 
@@ -129,8 +134,12 @@ class ObjectTier:
         stats: list[Stat | None] = [None] * len(names)
 
         def ask(at: int) -> None:
-            stats[at] = self.storage.stat(path_of(names[at]))
-            self._note(names[at], stats[at])
+            stat = self.storage.stat(path_of(names[at]))
+            if stat and is_expired(stat.saved, self._max_age):
+                self._drop(names[at])
+            else:
+                stats[at] = stat
+                self._note(names[at], stat)
 
         self._askers.share(partial(ask, at) for at in range(len(names)))
         return stats
@@ -162,6 +171,10 @@ class ObjectTier:
         has_grown, seen = self._has_grown.pop(shorter, None), self._seen.get(shorter)
         self._has_grown[name] = has_grown is not None
         if has_grown and seen and seen.stat.pages < len(header.keys):
-            self._note(shorter, None)
-            with contextlib.suppress(OSError):
-                self.storage.delete(path_of(shorter))
+            self._drop(shorter)
+
+    def _drop(self, name: bytes) -> None:
+        """An engine that may not delete goes on without."""
+        self._note(name, None)
+        with contextlib.suppress(OSError):
+            self.storage.delete(path_of(name))

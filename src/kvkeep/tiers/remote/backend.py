@@ -25,6 +25,9 @@ class Client(Protocol):
     def advice(self) -> list[str]:
         """What is wrong with the servers' configuration, each with its fix."""
 
+    def get_start(self, name: str, size: int, /) -> bytes | None:
+        """Up to `size` bytes from the start of a record, or None if it is gone. Engines never call it."""
+
     def close(self) -> None:
         """Drop the connections, and wake a `check` that is waiting for a reply if that can be done."""
 
@@ -52,3 +55,6 @@ class Backend(Client, Protocol):
         """Keep a record, unless there is one of that name."""
 
     def delete(self, names: Sequence[str]) -> None: ...
+
+    def names(self, prefix: str) -> set[str]:
+        """All names that start with `prefix`. It fails if any server does. Engines never call it."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import http.client
 import os
 import socket
 import threading
@@ -16,7 +17,7 @@ import numpy as np
 from kvkeep.core.deadlines import allowance
 from kvkeep.errors import SettingsError
 from kvkeep.host.memory import Bytes, allocate
-from kvkeep.host.pool_url import PoolUrl
+from kvkeep.host.pool_url import Address, PoolUrl
 from kvkeep.tiers.base import StrayTransferError
 from kvkeep.tiers.health import RestingError
 from kvkeep.tiers.record import MissingRecordError, RecordError
@@ -30,6 +31,8 @@ _CONTENDED = {-601, *range(-714, -699)}
 """A write's codes when another client has taken the value over, or is using it. Any other code is a fault."""
 _WORDS = {_TRANSFER_FAILED: "TRANSFER_FAIL", -900: "RPC_FAIL", -901: "RPC_TIMEOUT"}
 
+_METRICS_PORT = 9003
+_LISTING_SECONDS = 120.0
 _POINTER_BYTES = 4 << 20
 _POINTER_SLOT = 64
 _POINTER_SECONDS = 0.001
@@ -137,6 +140,29 @@ class Mooncake:
             with self._using():
                 codes = self.client.batch_remove(list(names), True)  # A reader that loses the race fails its checksum.
             _checked([min({*codes} - _CONTENDED, default=0)])
+
+    def names(self, prefix: str) -> set[str]:
+        """Only the master's HTTP server lists names. A value that is put for the purpose shows that it is this one."""
+        address = Address(self._url.servers[0].host, self._url.options.get("metrics_port", _METRICS_PORT))
+        self.put(proof := f"kvkeep-listing:{os.urandom(8).hex()}", b"?", np.empty(0, np.uint8))
+        try:
+            listed = _all_names(address)
+            if proof not in listed:
+                raise OSError("its list is not this master's")
+        except (OSError, http.client.HTTPException) as error:
+            cause = error.strerror or error if isinstance(error, OSError) else "it does not speak HTTP"
+            hint = "Add the master's --metrics_port to the URL, as in ?metrics_port=9003"
+            raise OSError(f"{address} does not list the pool's keys ({cause}). {hint}") from None
+        finally:
+            self.delete([proof])
+        return {name for name in listed if name.startswith(prefix)}
+
+    def get_start(self, name: str, size: int) -> bytes | None:
+        with self._using(), self._registered_buffer(size) as buffer:
+            if (code := self.client.get_size(name)) > 0:
+                ranges = [[[0]]], [[[0]]], [[[min(size, code)]]]
+                (((code,),),) = self.client.get_into_ranges([buffer.ctypes.data], [[name]], *ranges)
+            return None if code in _GONE else buffer[: _checked([code])[0]].tobytes()
 
     def close(self) -> None:
         with contextlib.suppress(RestingError), self._using(probing=True):
@@ -304,6 +330,12 @@ def _client_class() -> Any:
     except ImportError as error:
         raise SettingsError(f"pool: Mooncake cannot be loaded ({error}). On Debian: apt install libibverbs1") from None
     return MooncakeDistributedStore
+
+
+def _all_names(address: Address) -> list[str]:
+    with contextlib.closing(http.client.HTTPConnection(*address, timeout=_LISTING_SECONDS)) as link:
+        link.request("GET", "/get_all_keys")
+        return link.getresponse().read().decode(errors="replace").split()
 
 
 @contextlib.contextmanager

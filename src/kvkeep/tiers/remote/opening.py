@@ -28,10 +28,10 @@ def open_pool(settings: Settings) -> PoolTier | ObjectTier | None:
     tier: PoolTier | ObjectTier
     if url.scheme in OBJECT_SCHEMES:
         storage = open_storage(url, patience)
-        tier = ObjectTier(storage, monitor := Monitor(storage, str(url)))
+        tier = ObjectTier(storage, monitor := Monitor(storage, str(url)), settings.max_age)
     else:
-        backend = open_backend(url, patience)
-        tier = PoolTier(backend, monitor := Monitor(backend, str(url)), url.options.get("prefix", "kvkeep"))
+        backend = open_backend(url, patience, settings.max_age)
+        tier = PoolTier(backend, monitor := Monitor(backend, str(url)), url.key_prefix, settings.max_age)
     try:
         monitor.start(patience + 1)
     except BaseException as error:
@@ -69,7 +69,7 @@ def open_storage(url: PoolUrl, patience: float) -> Storage:
     return S3(url, patience)
 
 
-def open_backend(url: PoolUrl, patience: float) -> Backend:
+def open_backend(url: PoolUrl, patience: float, max_age: float | None = None) -> Backend:
     """The client for Valkey or Mooncake."""
     with explaining_extras():
         if url.scheme == "mooncake":
@@ -78,4 +78,4 @@ def open_backend(url: PoolUrl, patience: float) -> Backend:
             return Mooncake(url, patience)
         from kvkeep.tiers.remote.valkey import Valkey
 
-        return Valkey(url, patience)
+        return Valkey(url, patience, max_age)

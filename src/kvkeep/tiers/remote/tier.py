@@ -6,6 +6,7 @@ A record is written first and its pointers after it, so a writer that is killed 
 import contextlib
 import itertools
 import struct
+import time
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -21,6 +22,7 @@ from kvkeep.tiers.remote.backend import Backend
 from kvkeep.tiers.remote.monitor import Monitor
 
 _LOOKUP_TRIES = 4
+_POINTERS_AT_ONCE = 2048
 _NAME_BYTES = 16
 _POINTER = struct.Struct(f"<{_NAME_BYTES}sQII")
 
@@ -57,11 +59,12 @@ class PoolTier:
     is_shared = True
     keeps_metadata = False
 
-    def __init__(self, backend: Backend, monitor: Monitor, prefix: str) -> None:
+    def __init__(self, backend: Backend, monitor: Monitor, prefix: str, max_age: float | None = None) -> None:
         self.backend = backend
         self.threads = backend.threads
         self._monitor = monitor
         self._prefix = f"{prefix}:{FORMAT}:"
+        self._max_age = max_age
 
     @property
     def is_degraded(self) -> bool:
@@ -85,6 +88,9 @@ class PoolTier:
             with contextlib.suppress(OSError):
                 self.backend.delete([name])
             raise DamagedValueError(f"dropped the damaged record {name}: {error}") from None
+        if is_expired(header.saved, self._max_age):
+            self.backend.delete([name])
+            raise MissingRecordError("it is older than max_age")
         return header, chunk
 
     def refresh(self, chunks: Sequence[Header], use: Use | None = None) -> list[float | None]:
@@ -141,6 +147,21 @@ class PoolTier:
     def _pointer_names(self, part: str, keys: Sequence[Key]) -> list[str]:
         start = f"{self._prefix}p:{digest(part)[:4].hex()}"
         return [start + key[:16].hex() for key in keys]
+
+
+def is_expired(saved: float, max_age: float | None) -> bool:
+    """Whether a record of this Unix time is too old to keep. One of the first release has the time 0, and so it is."""
+    return max_age is not None and saved <= time.time() - max_age
+
+
+def drop_dangling_pointers(backend: Backend, prefix: str) -> None:
+    """Delete the pointers whose records have gone. They hold no KV, but show that a page was once there."""
+    start = f"{prefix}:{FORMAT}:"
+    pointers = list(backend.names(f"{start}p:"))
+    for at in range(0, len(pointers), _POINTERS_AT_ONCE):
+        names = pointers[at : at + _POINTERS_AT_ONCE]
+        records = [f"{start}r:{(value or b'')[:_NAME_BYTES].hex()}" for value in backend.get_pointers(names)]
+        backend.delete([name for name, is_there in zip(names, backend.has(records), strict=True) if not is_there])
 
 
 def _cover(keys: Sequence[Key], values: Sequence[bytes | None], kept: set[bytes]) -> list[Piece[Ref]]:

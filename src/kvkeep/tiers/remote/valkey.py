@@ -5,6 +5,7 @@ whose node is down or has moved is simply absent, and `check` brings the map of 
 """
 
 import contextlib
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -27,6 +28,8 @@ _NAMES_A_COMMAND = 1024
 _SIZE_LIMITS = "proto-max-bulk-len", "client-query-buffer-limit"
 _LARGE_RECORD = 16 << 20
 """Twice what a chunk aims at."""
+_LONGEST_LIFE = 10**12
+"""Seconds. The server refuses a time that overflows its clock."""
 
 
 class Valkey:
@@ -34,12 +37,14 @@ class Valkey:
 
     threads = 6, 4
 
-    def __init__(self, url: PoolUrl, patience: float) -> None:
+    def __init__(self, url: PoolUrl, patience: float, max_age: float | None = None) -> None:
         check_files(url)
         self._url = url
         self._patience = patience
-        self._ttl: int | None = url.options.get("ttl")
-        self._expiry: Command = ("EX", self._ttl) if self._ttl else ()
+        lifetimes = [min(seconds, _LONGEST_LIFE) for seconds in (url.options.get("ttl"), max_age) if seconds]
+        self._expiry: Command = ("PX", math.ceil(min(lifetimes) * 1000)) if lifetimes else ()
+        self._renewal: int | None = None if max_age else url.options.get("ttl")
+        """The seconds that a key has left after a hit. Under `max_age` it keeps those that it had."""
         self._nodes = {address: Node(address, url, patience) for address in url.servers}
         self._owners: list[Node | None] = []
         """The node that owns each of a cluster's slots. Without a cluster, it holds just the one server."""
@@ -68,7 +73,7 @@ class Valkey:
                     f"The pool's server {node.address} has no maxmemory, so it grows until its host runs out of "
                     "memory. Set maxmemory, and maxmemory-policy allkeys-lru."
                 )
-            elif policy == "noeviction" or (policy.startswith("volatile") and not self._ttl):
+            elif policy == "noeviction" or (policy.startswith("volatile") and not self._expiry):
                 found.append(
                     f"The pool's server {node.address} has maxmemory-policy {policy}, so it keeps nothing new once it "
                     "is full. Set maxmemory-policy allkeys-lru."
@@ -90,8 +95,8 @@ class Valkey:
         return list(map(bool, self._pipeline([("EXISTS", name) for name in names])))
 
     def touch(self, records: Sequence[str], pointers: Iterable[str]) -> None:
-        if self._ttl:
-            self._pipeline([("EXPIRE", name, self._ttl) for name in (*records, *pointers)])
+        if self._renewal:
+            self._pipeline([("EXPIRE", name, self._renewal) for name in (*records, *pointers)])
         else:
             self._pipeline([("TOUCH", name) for name in records])
 
@@ -112,6 +117,27 @@ class Valkey:
 
     def delete(self, names: Sequence[str]) -> None:
         self._pipeline([("UNLINK", name) for name in names])
+
+    def names(self, prefix: str) -> set[str]:
+        found: set[str] = set()
+        for node in self._servers():
+            cursor = ""
+            while cursor != "0":
+                reply = node.ask("SCAN", cursor or "0", "MATCH", f"{prefix}*", "COUNT", str(_NAMES_A_COMMAND))
+                if isinstance(reply, ResponseError):
+                    raise refusal(reply)
+                cursor = text_of(reply[0])
+                found.update(map(text_of, reply[1]))
+        return found
+
+    def get_start(self, name: str, size: int) -> bytes | None:
+        """From version 7.2 on, the server does not count this as a use."""
+        with self._owner(name).connection() as connection:
+            connection.send_all([("CLIENT", "NO-TOUCH", "ON"), ("GETRANGE", name, 0, size - 1)])
+            start: bytes | ResponseError = connection.replies(2)[1]
+        if isinstance(start, ResponseError):
+            raise refusal(start)
+        return start or None
 
     def close(self) -> None:
         self._is_closed = True
