@@ -61,7 +61,7 @@ class Seaweed(Server):
         master = f"-master=127.0.0.1:{self._ports['master.port']}.{self._ports['master.port.grpc']}"
         commands = f"s3.bucket.create -name {BUCKET}\n".encode()
         subprocess.run([self._program, "shell", master], input=commands, cwd=self.folder, capture_output=True)
-        eventually(self._takes_writes, 120)
+        eventually(self.takes_writes, 120)
 
     def kill(self):
         super().kill()
@@ -74,9 +74,10 @@ class Seaweed(Server):
 
         keys = {"access_key_id": KEY_ID, "secret_access_key": SECRET, "region": "us-east-1"}
         endpoint = f"http://127.0.0.1:{self.port}"
-        return S3Store(BUCKET, prefix=prefix, endpoint=endpoint, client_options={"allow_http": True}, **keys)
+        options = {"client_options": {"allow_http": True}, "retry_config": {"max_retries": 0}}
+        return S3Store(BUCKET, prefix=prefix, endpoint=endpoint, **options, **keys)
 
-    def _takes_writes(self):
+    def takes_writes(self):
         from obstore.exceptions import BaseError
 
         try:

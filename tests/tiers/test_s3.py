@@ -4,10 +4,12 @@ import http.server
 import itertools
 import json
 import logging
+import os
 import re
 import sys
 import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -280,6 +282,14 @@ def test_an_idle_store_sends_no_request(s3, monkeypatch):
     with open_store(s3.url):
         eventually(lambda: len(checks) > 3)
     assert len(s3.requests) == 1
+
+
+@slow
+def test_a_fork_of_a_process_that_has_used_s3_is_refused_since_it_would_hang(s3, monkeypatch):
+    open_store(s3.url).close()
+    monkeypatch.setattr("kvkeep.tiers.objects.s3.os", SimpleNamespace(getpid=os.getppid))
+    with pytest.raises(SettingsError, match="spawn"):
+        open_store(s3.url)
 
 
 def test_the_missing_extra_is_named(monkeypatch):

@@ -46,7 +46,9 @@ class Keyspace:
         self._backend.close()
 
 
-@pytest.fixture(params=["folder", "valkey", *(pytest.param(each, marks=slow) for each in ("s3", "cluster", "mooncake"))])
+@pytest.fixture(
+    params=["folder", "valkey", *(pytest.param(each, marks=slow) for each in ("s3", "cluster", "mooncake"))]
+)
 def pool(request):
     place = request.getfixturevalue(request.param)
     with contextlib.nullcontext(place) if hasattr(place, "paths") else contextlib.closing(Keyspace(place)) as pool:

@@ -34,6 +34,9 @@ _CODE = re.compile(r"<Code>([A-Za-z.]{1,48})</Code>")
 _PASSING = "ExpiredToken", "TokenRefreshRequired", "RequestTimeTooSkewed", "RequestTimeout"
 """Refusals that end by themselves."""
 
+_users: set[int] = set()
+"""The process that has used obstore, if any. Its children lack obstore's threads, and their requests would hang."""
+
 
 class S3:
     """A `Storage`. Once a request finds the service down or closed to it, all fail at once until a check succeeds."""
@@ -51,6 +54,9 @@ class S3:
 
     def check(self) -> None:
         """Keep the credentials fresh. It sends a request only while the service seems down, since each costs money."""
+        if _users - {os.getpid()}:
+            raise RefusedError("S3 cannot be used in a fork of a process that has used it. Start this one with spawn")
+        _users.add(os.getpid())
         if self._credentials is None or not self._is_up:
             self._credentials = Credentials()  # A file may have new keys by now.
         if (account := self._credentials.current()) != self._account:
