@@ -1,5 +1,6 @@
 """Serve many requests from one transformers model, on a `PagedCache`."""
 
+import logging
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -9,9 +10,9 @@ import torch
 from kvkeep.core.closing import Closing
 from kvkeep.core.hints import DEFAULT_PRIORITY, HintsLike
 from kvkeep.core.keys import Tokens
-from kvkeep.engine.paged_kv import Workspace, auto_size, page_layout, workspace_tokens
-from kvkeep.engine.runner import Runner
-from kvkeep.engine.sampling import Sampler, choose
+from kvkeep.engine.paged_kv import Workspace, WorkspaceError, auto_size, page_layout, workspace_tokens
+from kvkeep.engine.runner import Pass, Runner
+from kvkeep.engine.sampling import Processor, Sampler, Scores, own_stop_tokens
 from kvkeep.errors import PagesLostError, RequestTooLargeError, SettingsError, UnsupportedError
 from kvkeep.host.interrupts import uninterrupted
 from kvkeep.integrations.transformers.identity import context_length, generating_part
@@ -21,6 +22,10 @@ from kvkeep.paged.prompt import token_array
 from kvkeep.paged.scheduler import LayeredScheduler, Request, Schedule, Work
 from kvkeep.store.metrics.stats import Stats, counter, gauge
 from kvkeep.store.store import Store
+
+log = logging.getLogger("kvkeep")
+
+FinishReason = Literal["stop", "length", "cancelled", "error"]
 
 
 @dataclass(eq=False)
@@ -32,9 +37,11 @@ class Completion:
     """The new tokens. A stop token is the last of them."""
     logprobs: list[float] = field(default_factory=list)
     cached_tokens: int = 0
-    finish_reason: Literal["stop", "length", "cancelled"] | None = None
+    finish_reason: FinishReason | None = None
     miss: str | None = None
     """Why less of the prompt was reused than could have been."""
+    error: str | None = None
+    """What went wrong, if the `finish_reason` is `error`."""
 
 
 @dataclass
@@ -45,6 +52,10 @@ class EngineStats(Stats):
     recomputed: int = counter("Requests that were preempted, and computed again.")
     device_bytes: int = gauge("Device memory for pages.")
     workspace_bytes: int = gauge("Device memory for attention's workspace.")
+
+
+class _BadTokenError(ValueError):
+    """A prompt has a token id that the model lacks."""
 
 
 class _Job(NamedTuple):
@@ -129,21 +140,29 @@ class Engine(Closing):
     def generate(self, prompts: Iterable[Tokens], max_new_tokens: int = 256, **options: Any) -> list[Completion]:
         """Answer all of these prompts, in their order. The keywords are those of `submit`.
 
-        If any prompt is refused, none is run.
+        A token id that the model lacks fails its own completion, unless that leaves nothing to run. If a prompt is
+        refused for any other cause, none is run.
         """
         completions: list[Completion] = []
         try:
             for index, tokens in enumerate(prompts):
                 try:
                     completions.append(self.submit(tokens, max_new_tokens, **options))
+                except _BadTokenError as error:
+                    completions.append(Completion(len(tokens), finish_reason="error", error=str(error)))
                 except (SettingsError, UnsupportedError):
                     raise
                 except ValueError as error:
                     error.args = (f"prompt {index}: {error}",)
                     raise
+            if completions and all(completion.error for completion in completions):
+                raise ValueError(f"prompt 0: {completions[0].error}")
             for completion in completions:
                 while completion.finish_reason is None:
                     self.step()
+            if failed := [index for index, completion in enumerate(completions) if completion.error]:
+                cause = completions[failed[0]].error
+                log.warning("%d of %d prompts failed. Prompt %d: %s", len(failed), len(completions), failed[0], cause)
         finally:
             for completion in completions:
                 self._finish(completion, "cancelled")
@@ -158,6 +177,7 @@ class Engine(Closing):
         top_k: int | None = None,
         top_p: float = 1.0,
         seed: int | None = None,
+        logits_processor: Iterable[Processor] = (),
         stop_token_ids: Tokens | None = None,
         salt: str | bytes = "",
         priority: int = DEFAULT_PRIORITY,
@@ -168,20 +188,9 @@ class Engine(Closing):
         """
         if not self._jobs or self._namespace is None:
             self._namespace = self._current_namespace()
-        sampler = Sampler(temperature, top_k, top_p, seed)
-        if stop_token_ids is None:
-            own = self._model.generation_config.eos_token_id
-            stop_token_ids = [own] if isinstance(own, int) else own or []
-        stops = frozenset(token_array(stop_token_ids))
-        prompt = self._cache.prompt(tokens, salt=salt, adapter=self._namespace)
-        if (highest := max(prompt.tokens, default=0)) >= self._vocabulary:
-            raise ValueError(f"token {highest} is not in the model's vocabulary of {self._vocabulary:,}")
-        if len(prompt) >= self._context:
-            raise RequestTooLargeError(
-                f"the prompt has {len(prompt):,} tokens, and the model's context holds {self._context:,}, "
-                "the answer included",
-                len(prompt) + 1,
-            )
+        sampler = Sampler(temperature, top_k, top_p, seed, logits_processor)
+        stops = frozenset(token_array(own_stop_tokens(self._model) if stop_token_ids is None else stop_token_ids))
+        prompt = self._cache.prompt(self._checked(tokens), salt=salt, adapter=self._namespace)
         most = min(check_count("max_new_tokens", max_new_tokens), self._context - len(prompt))
         completion = Completion(len(prompt))
         with uninterrupted():
@@ -190,8 +199,8 @@ class Engine(Closing):
         return completion
 
     def step(self) -> list[Completion]:
-        """Run one batch, and return the completions that gained a token or finished. If the model raises, the requests
-        of that batch are cancelled, and the others can go on.
+        """Run one batch, and return the completions that gained a token or finished. A request on which the
+        model raises, or yields NaN, ends alone, with its `error`. An interrupt cancels the requests of that batch.
         """
         if self._runner is None:
             raise RuntimeError("this engine is closed")
@@ -208,12 +217,13 @@ class Engine(Closing):
                 unfinished = {work.request: self._jobs[work.request].completion for work in step}
             with torch.inference_mode():
                 for rows in self._runner.passes(step):
-                    logits = self._runner.run(rows, self._scheduler.wait_for_layer)
-                    self._scheduler.wait_for_all()
+                    self._run(self._runner, rows)
                     with uninterrupted():
-                        changed += self._complete(rows, logits)
                         for work in rows:
-                            del unfinished[work.request]
+                            completion = unfinished.pop(work.request)
+                            completion.cached_tokens, completion.miss = work.request.cached_tokens, work.request.miss
+                            if work.samples or completion.error:
+                                changed.append(completion)
         except PagesLostError:
             with uninterrupted():
                 self._scheduler.recover()
@@ -266,20 +276,74 @@ class Engine(Closing):
             raise UnsupportedError("the model's cache has changed its dtype, shape or device; start a new Engine")
         return identity.namespace
 
-    def _complete(self, rows: list[Work], logits: torch.Tensor) -> list[Completion]:
-        jobs = [self._jobs[work.request] for work in rows]
-        chosen = choose(logits, [job.sampler if work.samples else None for work, job in zip(rows, jobs, strict=True)])
-        for work, (completion, _, stops), token, logprob in zip(rows, jobs, *chosen, strict=True):
-            self._scheduler.complete(work, token if work.samples else None)
-            completion.cached_tokens, completion.miss = work.request.cached_tokens, work.request.miss
-            if work.samples:
-                completion.token_ids.append(token)
-                completion.logprobs.append(logprob)
-                if token in stops or work.request.finished:
-                    self._finish(completion, "stop" if token in stops else "length")
-        return [job.completion for work, job in zip(rows, jobs, strict=True) if work.samples]
+    def _checked(self, tokens: Tokens) -> Tokens:
+        """A prompt's ids, if the model can take them. Nothing has hashed them yet."""
+        try:
+            ids = token_array(tokens)
+        except ValueError as error:
+            if isinstance(error.__context__, OverflowError):  # Such as the -100 of a label.
+                raise _BadTokenError(str(error)) from None
+            raise
+        if len(ids) >= self._context:
+            raise RequestTooLargeError(
+                f"the prompt has {len(ids):,} tokens, and the model's context holds {self._context:,}, "
+                "the answer included",
+                len(ids) + 1,
+            )
+        if (highest := max(ids, default=0)) >= self._vocabulary:
+            raise _BadTokenError(f"token {highest} is not in the model's vocabulary of {self._vocabulary:,}")
+        return ids
 
-    def _finish(self, completion: Completion, reason: Literal["stop", "length", "cancelled"]) -> None:
+    def _run(self, runner: Runner, rows: list[Work]) -> None:
+        """Run one pass. If the model raises, each row runs again alone, to find whose fault it is."""
+        outcome: Pass | str
+        try:
+            outcome = runner.run(rows, self._scheduler.wait_for_layer)
+        except (PagesLostError, UnsupportedError, WorkspaceError, TimeoutError):
+            raise  # No request is to blame for these.
+        except Exception as error:  # The model's code can raise anything. Its traceback holds the pass's memory.
+            outcome = f"the model raised {type(error).__name__}: {error}"
+        self._scheduler.wait_for_all()
+        if isinstance(outcome, Pass):
+            scores = Scores(outcome.logits)
+            with uninterrupted():
+                for row, work in enumerate(rows):
+                    if outcome.is_finite[row]:
+                        self._advance(work, scores, row)
+                    else:
+                        runner.erase(work)
+                        self._fail(work, "the model has written NaN or infinity to its cache")
+        elif len(rows) > 1:
+            for work in rows:
+                self._run(runner, [work])
+        else:
+            runner.erase(rows[0])
+            self._fail(rows[0], outcome)
+
+    def _advance(self, work: Work, scores: Scores, row: int) -> None:
+        """Offer a row's KV to other requests, and give it its next token, if it is due one."""
+        completion, sampler, stops = self._jobs[work.request]
+        if not work.samples:
+            return self._scheduler.complete(work)
+        try:
+            token, logprob = scores.choose(row, sampler, work.request.tokens)
+        except Exception as error:  # So can a caller's processors.
+            return self._fail(work, f"no token could be chosen: {error}")
+        self._scheduler.complete(work, token)
+        completion.token_ids.append(token)
+        completion.logprobs.append(logprob)
+        if token in stops or work.request.finished:
+            self._finish(completion, "stop" if token in stops else "length")
+        elif token >= self._vocabulary:  # On a GPU, looking it up would end the whole process.
+            self._fail(work, f"the model chose token {token}, which it cannot read back")
+
+    def _fail(self, work: Work, cause: str) -> None:
+        """End a request. What it has not completed is neither shared nor saved."""
+        completion = self._jobs[work.request].completion
+        completion.error = cause
+        self._finish(completion, "error")
+
+    def _finish(self, completion: Completion, reason: FinishReason) -> None:
         """End a request, unless it has finished."""
         if completion in self._requests:
             with uninterrupted():

@@ -25,6 +25,10 @@ _SCALE = torch.bfloat16
 """One for each head of each token, so a token's bytes depend on no other. This type has the range of float32."""
 
 
+class WorkspaceError(RuntimeError):
+    """A pass outgrew the workspace. That is the engine's fault, not a request's."""
+
+
 def page_layout(spec: CacheSpec, fp8: bool) -> Layout:
     """The layout of an engine's pages. In FP8, each tensor has two segments: its bytes and its scales."""
     groups = list(spec.layout.groups)
@@ -85,6 +89,9 @@ class _Segment:
     def write(self, slots: Slots, tokens: torch.Tensor) -> None:
         self._pages[slots.pages, slots.offsets] = tokens
 
+    def erase(self, slots: Slots) -> None:
+        self._pages[slots.pages, slots.offsets] = 0
+
     def read(self, slots: Slots, scratch: torch.Tensor) -> torch.Tensor:
         lines = slots.lines(*self._steps)
         out = _view_as(scratch, self._pages.dtype, (len(lines), self._lines.shape[1]))
@@ -130,6 +137,10 @@ class PagedTensor:
         full = _view_as(self._scratch.full, self._dtype, stored.shape).copy_(stored)
         return full.mul_(self._scales.read(attended, self._scratch.scales)).transpose(1, 2)
 
+    def erase(self, slots: Slots) -> None:
+        for segment in filter(None, (self._data, self._scales)):
+            segment.erase(slots)
+
 
 class Workspace:
     """Memory, allocated once, into which one layer of each group gathers up to `tokens[group]` tokens (guarantee 6).
@@ -169,5 +180,5 @@ def _fp8_sizes(spec: TensorSpec) -> tuple[int, int]:
 def _view_as(scratch: torch.Tensor, dtype: torch.dtype, shape: Sequence[int]) -> torch.Tensor:
     size = math.prod(shape) * dtype.itemsize
     if size > len(scratch):
-        raise RuntimeError(f"a layer attends to {size:,} bytes, and the workspace was planned for {len(scratch):,}")
+        raise WorkspaceError(f"a layer attends to {size:,} bytes, and the workspace was planned for {len(scratch):,}")
     return scratch[:size].view(dtype).view(*shape)

@@ -9,7 +9,7 @@ Rows are aligned on the right, as `generate` pads them, so the model builds its 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -25,6 +25,13 @@ from kvkeep.paged.scheduler import Work
 
 _CPU_PADDING, _ACCELERATOR_PADDING = 2048, 1 << 16
 """Padded tokens that take about as long to attend to as another forward pass takes."""
+
+
+class Pass(NamedTuple):
+    """By row: the logits of its last token, and whether all the KV that it wrote is finite."""
+
+    logits: torch.Tensor
+    is_finite: list[bool]
 
 
 class Runner:
@@ -59,8 +66,8 @@ class Runner:
                 rows.append(work)
             yield rows
 
-    def run(self, rows: Sequence[Work], wait_for_layer: Callable[[int, int], None]) -> torch.Tensor:
-        """Fill the rows' pages, and return the logits of each row's last token. The longest row comes first."""
+    def run(self, rows: Sequence[Work], wait_for_layer: Callable[[int, int], None]) -> Pass:
+        """Fill the rows' pages. The longest row comes first. If this raises, the same rows can be run again."""
         past, columns, device = rows[0].start, rows[0].stop, self._model.device
         pads = [past - work.start for work in rows]
         positions = np.arange(columns) - np.array(pads)[:, None]
@@ -71,6 +78,7 @@ class Runner:
         cache = self._placeholder_cache(len(rows), past)
         slots = [self._slots(rows, group, positions) for group in range(len(self._windows))]
         pending = set(self._workspace.tensors)
+        sums: list[torch.Tensor] = []
 
         def update(key_states: torch.Tensor, value_states: torch.Tensor, layer_idx: int, *_: Any, **__: Any) -> Any:
             if layer_idx not in pending:
@@ -80,6 +88,7 @@ class Runner:
             pending.remove(layer_idx)
             group, keys, values = self._workspace.tensors[layer_idx]
             wait_for_layer(group, values.last_segment)
+            sums.extend(map(_row_sums, (key_states, value_states)))
             attended = keys.update(key_states, *slots[group]), values.update(value_states, *slots[group])
             if self._is_eager:  # Its products would copy them anyway, and some models take views that need this.
                 attended = attended[0].contiguous(), attended[1].contiguous()
@@ -88,7 +97,7 @@ class Runner:
 
         cache.update = update
         try:
-            live = [int(work.sequence.table(len(self._windows))[0]) for work in rows if self._states]
+            live = [self._state_page(work) for work in rows if self._states]
             for state, pages in self._states if past else ():
                 state.of(cache).copy_(pages[live])
             logits: torch.Tensor = batch.run(self._model, cache, past, columns).logits[:, -1]
@@ -98,7 +107,21 @@ class Runner:
             raise UnsupportedError(f"layer {min(pending)} of the model did not write to its cache")
         for state, pages in self._states:
             pages[live] = state.of(cache)
-        return logits
+            sums.append(_row_sums(state.of(cache)))
+        return Pass(logits, torch.stack(sums).isfinite().all(0).tolist())
+
+    def erase(self, work: Work) -> None:
+        """Clear what a failed row wrote. Nothing would read it, but it could reach a tier in a page's unused part."""
+        positions = np.arange(work.stop)[None]
+        written = [self._slots([work], group, positions)[0] for group in range(len(self._windows))]
+        for group, keys, values in self._workspace.tensors.values():
+            keys.erase(written[group])
+            values.erase(written[group])
+        for _, pages in self._states:
+            pages[self._state_page(work)] = 0
+
+    def _state_page(self, work: Work) -> int:
+        return int(work.sequence.table(len(self._windows))[0])
 
     def _fits(self, rows: list[Work]) -> bool:
         longest = rows[0]
@@ -131,6 +154,11 @@ class Runner:
                 blanks[layer.keys] = blank.expand(rows, heads, past, width)
             _set_layer(cache.layers[layer.layer], blanks[layer.keys], blanks[layer.keys], past)
         return cache
+
+
+def _row_sums(tensor: torch.Tensor) -> torch.Tensor:
+    """A sum is finite only if all of its terms are, and it takes one kernel and no temporary tensor."""
+    return tensor.sum(tuple(range(1, tensor.ndim)), dtype=torch.float32)
 
 
 def _set_layer(layer: Any, keys: torch.Tensor, values: torch.Tensor, length: int) -> None:
