@@ -1,25 +1,15 @@
 import json
+import queue
 import re
-import tracemalloc
-from pathlib import Path
 
 import pytest
+import torch
 from transformers import AutoModelForCausalLM
 
-from kvkeep.cli.console import MistakeError
-from kvkeep.cli.inputs import MAX_LINE, BatchRequest, read_requests
+from kvkeep.cli.batch.requests import parse_request
+from tests.support.commands import openai_line, results, standard_input, write_lines
 from tests.support.models import WORDS
 from tests.support.serving import alone
-
-
-def write(folder, *lines):
-    text = "\n".join(line if isinstance(line, str) else json.dumps(line) for line in lines)
-    (folder / "requests.jsonl").write_text(text)
-    return "requests.jsonl"
-
-
-def results(out):
-    return [json.loads(line) for line in out.splitlines()]
 
 
 def test_it_answers_prompts_and_messages_in_order_and_the_next_run_reuses_them(kvkeep, folder, monkeypatch):
@@ -28,7 +18,8 @@ def test_it_answers_prompts_and_messages_in_order_and_the_next_run_reuses_them(k
     template = "w5 {{ messages[0]['content'] }}{% if add_generation_prompt %} w7{% endif %}"
     (folder / "model" / "chat_template.jinja").write_text(template)
     chat = {"messages": [{"role": "user", "content": "w9"}], "max_new_tokens": 1}
-    arguments = "batch", "model", write(folder, {"id": "long", "prompt": WORDS}, "", chat), "--max-new-tokens", "3"
+    name = write_lines(folder, {"id": "long", "prompt": WORDS}, "", chat)
+    arguments = "batch", "model", name, "--max-new-tokens", "3"
     model = AutoModelForCausalLM.from_pretrained("model")
     model.generation_config.repetition_penalty = 1.0
     texts = [" ".join(f"w{t}" for t in alone(model, *ask)[0]) for ask in ((list(range(3, 73)), 3), ([5, 9, 7], 1))]
@@ -44,7 +35,7 @@ def test_it_answers_prompts_and_messages_in_order_and_the_next_run_reuses_them(k
 
 
 def test_a_bad_line_is_reported_by_number_and_loses_no_other(kvkeep, folder):
-    name = write(
+    name = write_lines(
         folder,
         {"prompt": "w3"},
         '{"prompt": [bold]',
@@ -76,75 +67,73 @@ def test_a_bad_line_is_reported_by_number_and_loses_no_other(kvkeep, folder):
     ],
 )
 def test_a_mistake_is_one_line_and_status_2(kvkeep, folder, arguments, cause):
-    write(folder, {"prompt": "w3"})
+    write_lines(folder, {"prompt": "w3"})
     code, out, err = kvkeep("batch", *arguments)
     assert (code, out, len(err.splitlines())) == (2, "", 1)
     assert cause in err
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "utf-16-le"])
-@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-def test_files_are_read_as_people_save_them(tmp_path, encoding, newline):
-    text = newline.join(['{"prompt": "caf\u00e9\u2028"}', " ", "", '\ufeff{"prompt": "b", "max_new_tokens": 4.0}', ""])
-    (tmp_path / "file").write_bytes(text.encode(encoding))
-    expected = [
-        (1, None, BatchRequest(prompt="caf\u00e9\u2028")),
-        (4, None, BatchRequest(prompt="b", max_new_tokens=4)),
-    ]
-    assert read_requests(tmp_path / "file") == expected
+def test_each_line_has_its_own_sampling_stop_strings_salt_and_hints(kvkeep, folder):
+    def run(*lines):
+        code, out, _ = kvkeep("batch", "model", write_lines(folder, *lines), "--max-new-tokens", "6")
+        assert code == 0
+        return results(out)
+
+    hot, other = {"prompt": "w3 w4", "temperature": 2}, WORDS.replace("w3 ", "w99 ")
+    greedy, seven, again, eight, narrow, *_ = run(
+        {"prompt": "w3 w4"},
+        *(hot | {"seed": seed} for seed in (7, 7, 8)),
+        hot | {"top_k": 1},
+        {"prompt": WORDS, "salt": "a"},
+        {"prompt": other, "hints": {"save": False}},
+    )
+    assert (again["text"], narrow["text"]) == (seven["text"], greedy["text"])
+    assert len({greedy["text"], seven["text"], eight["text"]}) == 3
+
+    words = seven["text"].split()
+    across_tokens = f"{words[2][1:]} {words[3][:2]}"
+    stopped, *others = run(
+        hot | {"seed": 7, "stop": ["never", across_tokens]},
+        *({"prompt": WORDS, "salt": salt} for salt in ("a", "b", "")),
+        {"prompt": other},
+    )
+    assert (stopped["text"], stopped["new_tokens"], stopped["finish_reason"]) == (f"{words[0]} {words[1]} w", 4, "stop")
+    assert [result["cached_tokens"] for result in others] == [64, 0, 0, 0]
 
 
-@pytest.mark.parametrize(
-    ("line", "cause"),
-    [
-        (b'{"prompt": "caf\xe9"}', "save the file as UTF-8"),
-        (b'{"prompt": "\\ud800"}', "not valid Unicode"),
-        (b'["a"]', "not one JSON object"),
-        (b"[" * 100_000, "too deeply nested"),
-        (b'{"text": "a"}', "give either prompt or messages"),
-        (b'{"prompt": "a", "messages": [{"role": "user", "content": "a"}]}', "give either prompt or messages"),
-        (b'{"prompt": 5}', "prompt: input should be a valid string"),
-        (b'{"prompt": "a", "max_new_tokens": 0}', "max_new_tokens: input should be greater than 0"),
-        (b'{"prompt": "a", "max_new_tokens": true}', "max_new_tokens: input should be a valid integer"),
-        (b'{"messages": [{"content": "a"}]}', "messages.0.role: field required"),
-        (b'{"messages": [{"role": "user.", "content": "a"}]}', "'user.' is not a role"),
-        (b'{"messages": [{"role": "user"}]}', "a message needs content"),
-        (b'{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "only parts with text"),
-    ],
-    ids=lambda value: value[:20],
-)
-def test_what_is_wrong_with_a_line_is_named(tmp_path, line, cause):
-    (tmp_path / "file").write_bytes(line + b'\n{"prompt": "fine"}')
-    bad, fine = read_requests(tmp_path / "file")
-    assert cause in bad.request
-    assert fine.request == BatchRequest(prompt="fine")
+def test_a_pipe_gets_each_answer_before_it_sends_the_next_line(kvkeep, monkeypatch):
+    answers = queue.Queue()
+    monkeypatch.setattr("kvkeep.cli.batch.command.write", answers.put)
+
+    def talk(pipe):
+        for line in ({"id": "a", "prompt": "w3"}, openai_line("b", prompt="w4")):
+            print(json.dumps(line), file=pipe, flush=True)
+            yield json.loads(answers.get(timeout=120))
+
+    with standard_input(talk) as heard:
+        code, _, err = kvkeep("batch", "model", "-", "--max-new-tokens", "2")
+    assert (code, heard[0]["id"], heard[1]["custom_id"]) == (0, "a", "b")
+    assert "Answered 2 of 2" in err
 
 
-def test_roles_parts_and_missing_ids_are_read_as_meant(tmp_path):
-    (tmp_path / "file").write_text('{"id": NaN, "messages": [{"role": " User", "content": [{"text": "a"}]}]}')
-    assert read_requests(tmp_path / "file") == [(1, None, BatchRequest(messages=[{"role": "user", "content": "a"}]))]
+@pytest.mark.parametrize("behind", [{"prompt": "w3", "max_new_tokens": 1}, {"prompt": 5}])
+def test_few_lines_are_held_behind_a_slow_one(kvkeep, folder, monkeypatch, behind):
+    parsed, held = [], []
+    monkeypatch.setattr("kvkeep.cli.batch.loop._MAX_HELD", 4)
+    monkeypatch.setattr("kvkeep.cli.batch.command.parse_request", lambda line: parsed.append(0) or parse_request(line))
+    monkeypatch.setattr("kvkeep.cli.batch.command.write", lambda _: held.append(len(parsed) - len(held)))
+    name = write_lines(folder, {"prompt": "w4", "max_new_tokens": 20, "ignore_eos": True}, *[behind] * 20)
+    kvkeep("batch", "model", name, "--max-batch-size", "2")
+    assert (len(held), max(held)) == (21, 8)
 
 
-def test_an_empty_file_is_a_mistake(tmp_path):
-    (tmp_path / "file").write_text("\n\n")
-    with pytest.raises(MistakeError, match="has no requests"):
-        read_requests(tmp_path / "file")
-
-
-def test_a_line_beyond_the_limit_spoils_only_itself(tmp_path, monkeypatch):
-    monkeypatch.setattr("kvkeep.cli.inputs.MAX_LINE", 20)
-    lines = [json.dumps({"prompt": "a" * size}) for size in (6, 7, 200, 6, 100)]
-    asks = [line.request for line in read_requests(tmp_path / write(tmp_path, *lines))]
-    fits, long = BatchRequest(prompt="a" * 6), "it is longer than 20 characters"
-    assert asks == [fits, long, long, fits, long]
-
-
-@pytest.mark.slow
-def test_a_line_that_never_ends_is_refused_in_bounded_memory():
-    tracemalloc.start()
-    try:
-        with pytest.raises(MistakeError, match="line 1 is far over 16,777,216 characters"):
-            read_requests(Path("/dev/zero"))
-        assert tracemalloc.get_traced_memory()[1] < 5 * MAX_LINE
-    finally:
-        tracemalloc.stop()
+def test_a_request_that_meets_nan_fails_alone(kvkeep, folder):
+    model = AutoModelForCausalLM.from_pretrained("model")
+    model.model.embed_tokens.weight.data[1] = torch.nan
+    model.save_pretrained("model")
+    name = write_lines(folder, {"prompt": "w5 w1"}, {"prompt": "w5 w6"}, openai_line("a", prompt="w1 w7"))
+    code, out, err = kvkeep("batch", "model", name, "--max-new-tokens", "2")
+    lines = {result.get("line"): result for result in results(out)}
+    assert (code, lines[2]["new_tokens"], lines[None]["response"]["status_code"]) == (2, 2, 500)
+    assert "NaN" in lines[1]["error"]
+    assert re.search("line 3: .*NaN", err)

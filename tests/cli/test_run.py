@@ -3,10 +3,12 @@ import json
 import re
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer, MptConfig
 
+from kvkeep.cli.tokenizing import tokenize
 from tests.support.faults import ROOT
 from tests.support.models import WORDS, generate, tiny
 
@@ -121,3 +123,31 @@ def test_the_demo_skips_the_prefill():
     reused, total = (int(n.replace(",", "")) for n in re.search(r"reused ([\d,]+) of ([\d,]+) tokens", out).groups())
     assert total - 48 < reused < total
     assert total > 3000
+
+
+@pytest.mark.parametrize(
+    ("sizes", "cause"),
+    [
+        ([1 << 20], "more tokens than the model's context holds, which is 128"),
+        ([9 << 20, 9 << 20], "over 16,777,216 characters"),
+    ],
+)
+@pytest.mark.slow
+def test_files_far_beyond_the_context_are_refused_before_torch_is_imported(folder, sizes, cause):
+    arguments = ["kvkeep", "run", str(folder / "model"), "w9"]
+    for index, size in enumerate(sizes):
+        (folder / f"{index}").write_text("w10 " * (size // 4))
+        arguments += ["--file", str(folder / f"{index}")]
+    code = f"import sys; sys.modules['torch'] = None; sys.argv = {arguments}; from kvkeep.cli.app import main; main()"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (done.returncode, len(done.stderr.splitlines())) == (2, 1)
+    assert cause in done.stderr
+
+
+def test_a_long_text_is_tokenised_whole_only_if_it_may_fit(folder):
+    tokenizer, text = AutoTokenizer.from_pretrained(folder / "model"), "w100 w7 " * 20_000
+    assert tokenize(tokenizer, text, context=40_000) == [100, 7] * 20_000
+    spy = mock.Mock(wraps=tokenizer)
+    with pytest.raises(ValueError, match="context holds, which is 128"):
+        tokenize(spy, text, context=128)
+    assert [len(call.args[0]) for call in spy.mock_calls] == [1 << 16]

@@ -4,14 +4,17 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from kvkeep.cli.batch.lines import read_requests
+from kvkeep.cli.batch.requests import BatchRequest, ChatBody, NativeRequest, parse_request
 from kvkeep.cli.console import MistakeError
-from kvkeep.cli.inputs import BatchRequest, read_requests
 from tests.fuzz.effort import any_text, edits, fuzz, json_values
+from tests.support.commands import openai_line
 
 GOOD = b'{"prompt": "last"}'
 SAMPLES = [
     b'{"id": [1.5], "prompt": "caf\xc3\xa9 \\u00e9", "max_new_tokens": 4}',
     b'{"messages": [{"role": "user", "content": [{"text": "a"}]}]}',
+    b'{"custom_id": "a", "url": "/v1/completions", "body": {"prompt": [[1], "a"], "n": 2, "stop": "a"}}',
 ]
 PIECES = st.binary(max_size=6) | st.sampled_from([b"[", b"{", b'"', b"\\ud800", b"NaN", b"1e999", b"\r", b"\n"])
 
@@ -27,6 +30,16 @@ requests = st.fixed_dictionaries(
         "max_new_tokens": json_values,
     },
 )
+bodies = st.dictionaries(
+    st.sampled_from(sorted({*ChatBody.model_fields, *ChatBody.other_names, "prompt", "extra_body"})),
+    json_values,
+    max_size=2,
+)
+requests |= st.builds(
+    lambda needed, body: openai_line("a", **needed | body),
+    st.sampled_from([{"prompt": "a"}, {"messages": [{"role": "user", "content": "a"}]}]),
+    bodies,
+)
 
 
 @pytest.fixture(scope="module")
@@ -39,9 +52,10 @@ def check(lines):
     for line in lines:
         json.dumps([line.number, line.id], allow_nan=False)
         if isinstance(line.request, BatchRequest):
-            assert bool(line.request.prompt) != bool(line.request.messages)
+            assert line.request.prompts
+            assert all(line.request.prompts)
             assert line.request.max_new_tokens is None or line.request.max_new_tokens > 0
-            json.dumps(line.request.model_dump(), ensure_ascii=False).encode()
+            json.dumps(line.request.model_dump(exclude={"hints"}), ensure_ascii=False).encode()
         else:
             assert line.request.strip()
 
@@ -52,8 +66,8 @@ def check(lines):
 @example(b'{"prompt": "a", "id": ' + b"[" * 800 + b"]" * 800 + b"}")
 def test_a_line_spoils_only_itself(path, line):
     path.write_bytes(b"\n".join([GOOD, line, GOOD]))
-    lines = read_requests(path)
-    assert lines[0].request == lines[-1].request == BatchRequest(prompt="last")
+    lines = list(read_requests(path, parse_request))
+    assert lines[0].request == lines[-1].request == NativeRequest(prompt="last")
     check(lines)
 
 
@@ -62,8 +76,8 @@ def test_a_line_spoils_only_itself(path, line):
 def test_any_file_gives_requests_or_one_mistake(path, data):
     path.write_bytes(data)
     try:
-        lines = read_requests(path)
+        lines = list(read_requests(path, parse_request))
     except MistakeError:
         return
-    assert any(isinstance(line.request, BatchRequest) for line in lines)
+    assert any(isinstance(line.request, NativeRequest) for line in lines)
     check(lines)

@@ -1,7 +1,11 @@
-"""Run the `kvkeep` program in this process."""
+"""Run the `kvkeep` program in this process, and give it requests."""
 
+import contextlib
+import json
 import logging
+import os
 import sys
+import threading
 
 import pytest
 
@@ -21,3 +25,39 @@ def command(monkeypatch, capsys):
         return exit_.value.code or 0, *capsys.readouterr()
 
     return run
+
+
+def write_lines(folder, *lines):
+    text = "\n".join(line if isinstance(line, str) else json.dumps(line) for line in lines)
+    (folder / "requests.jsonl").write_text(text)
+    return "requests.jsonl"
+
+
+def openai_line(name, **body):
+    url = "/v1/chat/completions" if "messages" in body else "/v1/completions"
+    return {"custom_id": name, "method": "POST", "url": url, "body": {"model": "any", **body}}
+
+
+def results(out):
+    return [json.loads(line) for line in out.splitlines()]
+
+
+@contextlib.contextmanager
+def standard_input(talk):
+    """Make a pipe the standard input. A thread gives its other end to `talk`, and lists what that yields."""
+    (reader, writer), saved, heard = os.pipe(), os.dup(0), []
+
+    def run():
+        with open(writer, "w") as pipe:
+            heard.extend(talk(pipe))
+
+    thread = threading.Thread(target=run)
+    os.dup2(reader, 0)
+    thread.start()
+    try:
+        yield heard
+    finally:
+        os.dup2(saved, 0)
+        os.close(saved)
+        os.close(reader)
+        thread.join()

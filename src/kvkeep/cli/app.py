@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from kvkeep.cli.batch import batch
+from kvkeep.cli.batch.command import batch
 from kvkeep.cli.bench import bench
 from kvkeep.cli.console import LogHandler, MistakeError, printable
 from kvkeep.cli.flags import with_settings

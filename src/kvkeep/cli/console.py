@@ -31,6 +31,11 @@ def printable(text: str) -> str:
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
+def complain(message: str) -> None:
+    """Say in one line what went wrong with a part of the work, which goes on."""
+    stderr.print("kvkeep:", printable(" ".join(message.split())))
+
+
 def write(text: str) -> None:
     """Print results."""
     encoding = getattr(sys.stdout, "encoding", "utf-8")  # There is no stream if the shell closed it.

@@ -14,6 +14,8 @@ Command = Callable[..., None]
 Model = Annotated[str, typer.Argument(help="A model's name on the Hugging Face Hub, or its folder.")]
 Dtype = Annotated[str, typer.Option(help="float32, bfloat16 or float16. auto: float32 on a CPU, else the model's own.")]
 Device = Annotated[str, typer.Option(help="A torch device. auto: the accelerator, if there is one.")]
+DeviceSize = Annotated[str, typer.Option(metavar="SIZE", help="Device memory for KV pages.")]
+KVDtype = Annotated[str, typer.Option(help="fp8 halves 16-bit KV, and changes the answers a little.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 _METAVARS = {

@@ -59,20 +59,6 @@ def _choose_dtype(name: str, device: torch.device) -> str:
     return dtype
 
 
-def tokenize(tokenizer: Any, prompt: str | list[dict[str, Any]]) -> list[int]:
-    """Tokenize text as it is, or messages through the model's chat template. Raises ValueError if that fails."""
-    text = prompt
-    if isinstance(prompt, list):
-        if not tokenizer.chat_template:
-            raise ValueError("the model has no chat template, so give a prompt in place of messages")
-        try:
-            text = tokenizer.apply_chat_template(prompt, add_generation_prompt=True, tokenize=False)
-        except Exception as error:  # A template is a program, and can raise anything.
-            raise ValueError(f"the model's chat template fails on these messages: {error}") from None
-    ids: list[int] = tokenizer(text, add_special_tokens=isinstance(prompt, str), verbose=False)["input_ids"]
-    return ids
-
-
 def _cause(error: BaseException) -> str:
     if isinstance(error.__cause__, GatedRepoError):
         return "it is gated; request access on the Hugging Face Hub, then run `hf auth login`"

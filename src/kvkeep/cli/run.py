@@ -11,6 +11,7 @@ import typer
 from kvkeep.cli.console import MistakeError, stderr, write
 from kvkeep.cli.flags import Device, Dtype, Model, with_settings
 from kvkeep.cli.inputs import join_prompt
+from kvkeep.cli.tokenizing import as_question, check_length_early, tokenize
 from kvkeep.errors import explaining_extras
 
 
@@ -27,8 +28,9 @@ def run(
 ) -> None:
     """Stream a model's greedy answer, reusing the KV of any earlier run that started the same way."""
     text = join_prompt(file or [], prompt)
+    check_length_early(model, text)
     with explaining_extras():
-        from kvkeep.cli.pretrained import Pretrained, tokenize
+        from kvkeep.cli.pretrained import Pretrained
         from kvkeep.cli.streaming import stream_answer
         from kvkeep.integrations.transformers.attachment import attach
         from kvkeep.integrations.transformers.identity import context_length
@@ -38,15 +40,15 @@ def run(
         # Otherwise a resumed prefill copies all of its KV for each query head, which takes longer than the rest of it.
         os.environ.setdefault("TRANSFORMERS_SDPA_FORCE_GQA", "1")
     config, tokenizer = pretrained.config(), pretrained.tokenizer()
+    context = context_length(config)
     try:
-        ids = tokenize(tokenizer, [{"role": "user", "content": text}] if tokenizer.chat_template else text)
+        ids = tokenize(tokenizer, as_question(tokenizer, text), context)
     except ValueError as error:
         raise MistakeError(str(error)) from None
     if not ids:
         raise MistakeError(f"the tokenizer of {model} makes no tokens of the prompt; are its files missing?")
     if max(ids) >= (getattr(config, "vocab_size", None) or sys.maxsize):
         raise MistakeError(f"the prompt has the token {tokenizer.decode(max(ids))!r}, which the model of {model} lacks")
-    context = context_length(config)
     if len(ids) >= context:
         raise MistakeError(
             f"the prompt has {len(ids):,} tokens, and the context of {model} holds {context:,}, the answer included"

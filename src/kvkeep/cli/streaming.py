@@ -1,8 +1,8 @@
 """Generate one greedy answer, showing the progress of the prefill and then the text as it comes."""
 
 import time
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ def stream_answer(
 ) -> tuple[str, float]:
     """Return the answer, and the seconds to its first token. `reused` gives the prompt's tokens that were cached."""
     inputs = torch.tensor([ids], device=model.device)
-    options = {"attention_mask": torch.ones_like(inputs), "generation_config": _greedy(model, max_new_tokens)}
+    options = {"attention_mask": torch.ones_like(inputs), "generation_config": greedy(model, max_new_tokens)}
     with ExitStack() as prefill:
         _show_progress(model, lambda: len(ids) - reused(), prefill)
         streamer, start = _Streamer(tokenizer, prefill.close, quiet), time.perf_counter()
@@ -24,7 +24,7 @@ def stream_answer(
     return tokenizer.decode(output[0, len(ids) :], skip_special_tokens=True), streamer.first_token_at - start
 
 
-def _greedy(model: Any, max_new_tokens: int) -> GenerationConfig:
+def greedy(model: Any, max_new_tokens: int) -> GenerationConfig:
     """Keep the model's stop tokens, and drop its preferences for sampling, penalties and kinds of cache."""
     stop, pad = model.generation_config.eos_token_id, model.generation_config.pad_token_id
     if pad is None:
@@ -33,26 +33,35 @@ def _greedy(model: Any, max_new_tokens: int) -> GenerationConfig:
     return GenerationConfig(max_new_tokens=max_new_tokens, do_sample=False, use_cache=True)
 
 
-def _show_progress(model: Any, total: Callable[[], int], prefill: ExitStack) -> None:
-    """Until `prefill` closes, count tokens as they leave each layer. So a prefill need not be cut into steps."""
+@contextmanager
+def counting_tokens(model: Any, advance: Callable[[float], None]) -> Iterator[None]:
+    """Call `advance` with a layer's share of the tokens that leave it. So a prefill need not be cut into steps."""
     layers = next((each for each in model.get_decoder().modules() if isinstance(each, torch.nn.ModuleList)), ())
-    meter = prefill.enter_context(ProgressMeter("Reading tokens"))
-    tokens, done = 0, 0.0
+    tokens = 0
 
     def begin(_: object, inputs: tuple[torch.Tensor, ...]) -> None:
         """Families disagree on the axes of a layer's output, so a pass is measured by its token ids."""
         nonlocal tokens
         tokens = inputs[0].numel() if inputs else 0
 
-    def advance(*_: object) -> None:
+    with ExitStack() as hooks:
+        hooks.enter_context(model.get_input_embeddings().register_forward_pre_hook(begin))
+        for layer in layers:
+            hooks.enter_context(layer.register_forward_hook(lambda *_: advance(tokens / len(layers))))
+        yield
+
+
+def _show_progress(model: Any, total: Callable[[], int], prefill: ExitStack) -> None:
+    """Show the tokens that the model has read, until `prefill` closes."""
+    meter, done = prefill.enter_context(ProgressMeter("Reading tokens")), 0.0
+
+    def advance(tokens: float) -> None:
         nonlocal done
-        done += tokens / len(layers)
+        done += tokens
         end = max(total(), 1)
         meter(min(round(done), end), end)
 
-    prefill.enter_context(model.get_input_embeddings().register_forward_pre_hook(begin))
-    for layer in layers:
-        prefill.enter_context(layer.register_forward_hook(advance))
+    prefill.enter_context(counting_tokens(model, advance))
 
 
 class _Streamer(TextStreamer):
