@@ -2,6 +2,8 @@ import gc
 import importlib.util
 import os
 import signal
+import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -49,6 +51,12 @@ def ctrl_c():
 @pytest.fixture
 def disk(tmp_path):
     return tmp_path / "kv"
+
+
+@pytest.fixture
+def ram_folder():
+    with tempfile.TemporaryDirectory(prefix="kvkeep-test-", dir="/dev/shm") as parent:
+        yield Path(parent, "ram")
 
 
 @pytest.fixture

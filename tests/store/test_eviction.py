@@ -28,12 +28,11 @@ def policy(request):
     return request.param
 
 
-@pytest.fixture(params=["ram", "disk"])
-def store(request, disk, policy):
-    tiers = (
-        {"ram": "2MiB", "disk": "off", "chunk_tokens": CHUNK} if request.param == "ram" else {"disk": disk, **ON_DISK}
-    )
-    with Store(policy=policy, **tiers) as store:
+@pytest.fixture(params=["ram", "shared", "disk"])
+def store(request, disk, ram_folder, policy):
+    in_ram = {"ram": "2MiB", "disk": "off", "chunk_tokens": CHUNK}
+    tiers = {"ram": in_ram, "shared": {**in_ram, "ram_folder": ram_folder}, "disk": {"disk": disk, **ON_DISK}}
+    with Store(policy=policy, **tiers[request.param]) as store:
         yield store
         assert store.flush()
         assert (store.stats().leases, store.stats().jobs) == (0, 0)

@@ -17,9 +17,10 @@ LAYERS = Layout((Group(Full(), 4, (32,) * 8), Group(Window(10), 4, (32,) * 3)))
 TOKENS = sequence(65)
 
 
-@pytest.fixture
-def store():
-    with Store(ram="1MiB", disk="off", chunk_tokens=16, timeout=60) as opened:
+@pytest.fixture(params=["private", "shared"])
+def store(request, ram_folder):
+    folder = ram_folder if request.param == "shared" else None
+    with Store(ram="1MiB", ram_folder=folder, disk="off", chunk_tokens=16, timeout=60) as opened:
         yield opened
 
 

@@ -32,6 +32,16 @@ class Extents:
         self.used += size
         return start
 
+    def take_at(self, start: int, size: int) -> None:
+        """Take a range that is free, as another allocator of the same memory has."""
+        hole = start
+        if hole not in self._end_of:  # The hole that was cut last is the likeliest.
+            hole = next(first for first, end in reversed(self._end_of.items()) if first < start < end)
+        end = self._remove_hole(hole)
+        self._add_hole(hole, start)
+        self._add_hole(start + aligned(size), end)
+        self.used += aligned(size)
+
     def give_back(self, start: int, size: int) -> None:
         end = start + aligned(size)
         self.used -= end - start

@@ -22,9 +22,9 @@ def shards() -> list[dict[Any, Any]]:
     return [{} for _ in range(MASK + 1)]
 
 
-def view(column: "array[Any]") -> npt.NDArray[Any]:
+def view(column: "array[Any] | memoryview") -> npt.NDArray[Any]:
     """A column for numpy, without a copy. It cannot grow while the view exists."""
-    return np.frombuffer(column, column.typecode)
+    return np.frombuffer(column, column.format if isinstance(column, memoryview) else column.typecode)
 
 
 class Rows:

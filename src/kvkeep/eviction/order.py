@@ -81,6 +81,11 @@ class Order:
     def run(self, record: int) -> Run:
         return self._read(self._run_of[record])
 
+    def hints(self, record: int) -> tuple[float, int]:
+        """Its time to be kept, and its level."""
+        row = self._run_of[record]
+        return self._until[row], self._level[row]
+
     def inherit(self, heir: int, record: int) -> None:
         """Pass a record's time and priority on to the longer one that replaces it."""
         run, old = self.run(heir), self.run(record)

@@ -60,6 +60,11 @@ class Ranking(Order):
         self._review_if_due(use, len(records))
         return dropped
 
+    def adopt(self, records: Sequence[int], like: Run) -> None:
+        """Rank records whose use the policy has not seen, as `like` at least. The last of them goes first."""
+        self._lift(records, [0] * len(records), like)
+        self._expect(like.level, like.until)
+
     def export_if_due(self, now: float) -> bytes | None:
         """What the policy has learnt, if there is news and it was last exported `EXPORT_SECONDS` ago."""
         if abs(now - self._exported) < EXPORT_SECONDS or (learnt := self.policy.export()) is None:
@@ -87,12 +92,16 @@ class Ranking(Order):
                     parent, start = self._link(records[stop - 1]), stop
         return last
 
+    def _expect(self, level: int, until: float) -> None:
+        """Note hints that a review will have to end."""
+        self._has_priorities |= level > 0
+        if until:
+            self._expiry = min(self._expiry, until)
+
     def _review_if_due(self, use: Use, count: int) -> None:
         """Review once the records noted since the last time have paid for it, and when a time to keep has run out."""
         self._work += count + 1
-        self._has_priorities |= use.level > 0
-        if use.until:
-            self._expiry = min(self._expiry, use.until)
+        self._expect(use.level, use.until)
         runs = len(self._rows)
         cost = 2 * runs + 64 if self.policy.learns or self._has_priorities else 16 * self.count + 4096
         if not self.unreviewed and (self._work >= cost or (self._expiry <= use.now and 16 * self._work >= runs)):

@@ -124,8 +124,9 @@ class HostMemory:
     A thread of its own pins it, so no copy waits for that. Until then, copies take the memory as pageable.
     """
 
-    def __init__(self, size: int, pinning: Pinning) -> None:
-        self._bytes = allocate(aligned(size))
+    def __init__(self, size: int | Bytes, pinning: Pinning) -> None:
+        """In place of a size, it takes memory that is mapped already."""
+        self._bytes = allocate(aligned(size)) if isinstance(size, int) else size
         self._pinning = pinning
         self._lock = threading.Lock()
         self._faulted = self._wanted = 0

@@ -8,10 +8,17 @@ from kvkeep.settings import Settings
 from kvkeep.store.jobs import Result
 from kvkeep.store.metrics.trace import TraceWriter
 from kvkeep.store.planning.manager import Manager
+from kvkeep.store.planning.shared_index import SharedIndex
 from kvkeep.store.transfer.resources import Replica, Resources
 from kvkeep.store.transfer.worker import Worker
 from kvkeep.tiers.registry import open_tiers
 from kvkeep.tiers.sealed.key import load_secret
+from kvkeep.tiers.shared_ram.opening import open_shared_ram
+
+
+def private_ram(settings: Settings, processes: int) -> int:
+    """The size of each private RAM tier, where this many processes divide the host's."""
+    return 0 if settings.ram_folder else settings.host_ram() // processes
 
 
 def open_trace(settings: Settings) -> TraceWriter | None:
@@ -29,6 +36,7 @@ def make_manager(
     trace: TraceWriter | None,
     ranks: int = 1,
     learnt: bytes = b"",
+    shared: SharedIndex | None = None,
 ) -> Manager:
     """The planning half, for `ranks` workers that each have `ram` bytes and these tiers below them.
 
@@ -44,6 +52,7 @@ def make_manager(
         witness=trace,
         stamping=secret.stamping if (secret := load_secret(settings)) else b"",
         max_age=settings.max_age,
+        shared=shared,
     )
     manager.ram.ranking.policy.restore(learnt)
     return manager
@@ -62,6 +71,9 @@ def open_worker(
     with contextlib.ExitStack() as on_failure:
         for tier in tiers:
             on_failure.callback(tier.close)
-        resources = Resources(ram, tiers, settings.timeout, shards or {}, replica or Replica())
+        if (shared := open_shared_ram(settings)) is not None:
+            on_failure.callback(shared.close)
+            shared.map_ahead()
+        resources = Resources(ram, tiers, settings.timeout, shards or {}, replica or Replica(), shared)
         on_failure.pop_all()
     return Worker(resources, report)

@@ -136,6 +136,8 @@ class LoadJob:
     """What the request relies on."""
     use: Use | None = None
     stages: int = 1
+    cell_pages: tuple[int, ...] = ()
+    """By group. Under shared RAM, `from_tiers` has all pages, and each rank cuts what it lacks there into cells."""
 
 
 @dataclass(frozen=True)
@@ -195,6 +197,8 @@ class Filled:
 
     job: JobId
     complete: bool
+    skips_ram: bool = False
+    """Whether shared RAM had no room for some chunk."""
 
 
 @dataclass(frozen=True)

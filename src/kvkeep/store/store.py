@@ -29,6 +29,7 @@ from kvkeep.store import assembly
 from kvkeep.store.housekeeping.housekeeper import Housekeeper
 from kvkeep.store.jobs import JobId, Loaded, LoadJob, Released, Result, SaveJob
 from kvkeep.store.metrics.stats import Stats
+from kvkeep.store.planning.shared_index import SharedIndex
 from kvkeep.store.prefetcher import Prefetcher
 from kvkeep.store.tickets import Load, Save, Ticket
 
@@ -183,7 +184,7 @@ class Store(Closing):
 
     def wait_for_pinning(self) -> None:
         """Wait until the RAM tier is pinned as far as it has been used, as a benchmark must."""
-        self._worker.resources.ram.settle()
+        self._worker.resources.wait_for_pinning()
 
     def stats(self) -> Stats:
         with self._planning():
@@ -204,20 +205,23 @@ class Store(Closing):
                 self._stop_threads()
 
     def _open(self) -> None:
-        ram = self.settings.host_ram() // local_processes()
+        ram = assembly.private_ram(self.settings, local_processes())
         with uninterrupted():
             self._trace = assembly.open_trace(self.settings)
             self._worker = assembly.open_worker(self.settings, ram=ram, report=self._receive)
             self._has_threads = True
             atexit.register(self.close)
-        tiers = self._worker.resources.tier_names
-        self.metadata = self._worker.resources.metadata
+        rank = self._worker.resources
+        tiers, self.metadata = rank.tier_names, rank.metadata
+        shared = SharedIndex(rank.shared, lambda group: [rank.part(group)]) if rank.shared else None
         learnt = self.metadata.recall_learnt() if ram else b""
-        self._manager = assembly.make_manager(self.settings, ram=ram, tiers=tiers, trace=self._trace, learnt=learnt)
+        self._manager = assembly.make_manager(
+            self.settings, ram=ram, tiers=tiers, trace=self._trace, learnt=learnt, shared=shared
+        )
         self.prefetcher = Prefetcher(self._manager.prefetches, self._worker, self._planning, self._wait_until)
         with uninterrupted():
             self._housekeeper = Housekeeper(self.settings, manager=self._manager, worker=self._worker)
-        self.room = math.inf if tiers else ram
+        self.room = math.inf if tiers else shared.tier.capacity if shared else ram
         """Bytes that the tiers can hold, as far as that is known without asking them."""
 
     def _stop_threads(self) -> None:

@@ -11,7 +11,8 @@ from kvkeep.core.keys import Key, Keys
 from kvkeep.core.layout import Layout
 from kvkeep.core.placement import Span
 from kvkeep.store.planning.manager import Manager
-from kvkeep.store.tickets import Prefetch, Save
+from kvkeep.store.planning.shared_events import SharedEvents
+from kvkeep.store.tickets import Load, Prefetch, Save
 
 
 class Publisher:
@@ -20,25 +21,35 @@ class Publisher:
     def __init__(self, manager: Manager, layout: Layout, numbers: Sequence[int], pool: Any) -> None:
         """`numbers` are vLLM's for the layout's groups, and `pool` is its pool of blocks."""
         self._ram_events = manager.watch_ram()
+        self._shared = SharedEvents(manager.shared, self._ram_events) if manager.shared else None
         self._layout = layout
         self._numbers = numbers
         self._hash_tokens, self._lookahead = pool.hash_block_size, pool.num_hash_lookahead_tokens
-        self._expected: dict[Save | Prefetch, tuple[Any, dict[tuple[int, Key], int]]] = {}
+        self._expected: dict[Save | Prefetch | Load, tuple[Any, dict[tuple[int, Key], int]]] = {}
         self._hashes: list[dict[Key, Any]] = [{} for _ in layout.groups]
         """By group. The garbage collector skips a dictionary of bytes and numbers."""
         self._events: list[Any] = []
 
     def expect(self, job: Save | Prefetch, request: Any, keys: Keys, spans: Sequence[Span]) -> None:
         """Keep what is needed to describe a job's blocks until they are visible."""
-        if job.sources:
-            pages = {
-                (span.group, key): page
-                for span in spans
-                for page, key in zip(span.run, keys.pages(span.group, span.run), strict=True)
-            }
-            self._expected[job] = request, pages
+        if job.sources or self._shared:
+            self._expected[job] = request, _pages(keys, spans)
+
+    def expect_hit(self, load: Load, request: Any, keys: Keys, spans: Sequence[Span]) -> None:
+        """The same for a load: in shared RAM, another engine may have stored its blocks."""
+        if self._shared:
+            self._expected[load] = request, _pages(keys, spans)
+
+    def start_over(self) -> None:
+        """This engine can no longer hit what it has reported."""
+        if self._shared:
+            self._expected.clear()
+            self._shared.forget()
 
     def collect(self) -> None:
+        ended = [ticket for ticket in self._expected if (ticket.done if isinstance(ticket, Load) else ticket.visible)]
+        if self._shared:
+            self._shared.report([self._expected[ticket][1] for ticket in ended])
         for stored, group, keys in self._ram_events:
             if group != self._numbers.index(self._numbers[group]):  # A block's first share stands for all of them.
                 continue
@@ -50,7 +61,8 @@ class Publisher:
                     BlockRemoved(block_hashes=hashes, medium=MEDIUM_CPU, group_idx=self._numbers[group])
                 )
         self._ram_events.clear()
-        self._expected = {job: source for job, source in self._expected.items() if not job.visible}
+        for ticket in ended:
+            del self._expected[ticket]
 
     def take(self) -> list[Any]:
         self.collect()
@@ -88,3 +100,12 @@ class Publisher:
         if self._lookahead:
             return hashing.generate_lookahead_block_hash_extra_keys(request, start, end, end + self._lookahead, 0)[0]
         return hashing.generate_block_hash_extra_keys(request, start, end, 0)[0]
+
+
+def _pages(keys: Keys, spans: Sequence[Span]) -> dict[tuple[int, Key], int]:
+    """The place in the sequence of each of these pages, by its group and key."""
+    return {
+        (span.group, key): page
+        for span in spans
+        for page, key in zip(span.run, keys.pages(span.group, span.run), strict=True)
+    }

@@ -32,6 +32,10 @@ class Handshake(base.KVConnectorHandshakeMetadata):
     """Its set-up, for people."""
     weights: bytes = b""
     """The weights' part of `fingerprint`."""
+    shared_ram: str | None = None
+    """The identity of its shared RAM tier, if it has one."""
+    parts: tuple[str, ...] = ()
+    """By group, what tells its chunks from those of other ranks."""
 
 
 class AdapterUse(NamedTuple):

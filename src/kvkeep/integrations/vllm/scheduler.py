@@ -27,6 +27,8 @@ from kvkeep.settings import Settings
 from kvkeep.store import assembly
 from kvkeep.store.housekeeping.housekeeper import Housekeeper
 from kvkeep.store.jobs import Released, Result
+from kvkeep.store.planning.shared_index import SharedIndex
+from kvkeep.tiers.shared_ram.opening import open_shared_ram
 
 log = logging.getLogger("kvkeep")
 
@@ -64,12 +66,14 @@ class SchedulerSide:
         self._layout = self._groups.layout(sizes)
         chunk_tokens = self._layout.chunk_tokens(settings.chunk_tokens)
         ram = min(shake.ram for shake in shakes) // local_replicas(config.parallel_config)
-        log.info("Each rank keeps up to %s in RAM, in chunks of %d tokens.", format_size(ram), chunk_tokens)
+        shared = _shared_index(settings, shakes)
+        who, size = ("This host", shared.tier.capacity) if shared else ("Each rank", ram)
+        log.info("%s keeps up to %s in RAM, in chunks of %d tokens.", who, format_size(size), chunk_tokens)
         self._trace = assembly.open_trace(settings)
         tiers = [name for name in shakes[0].tiers if all(name in shake.tiers for shake in shakes)]
         self._has_tiers = bool(tiers)
         self._manager = assembly.make_manager(
-            settings, ram=ram, tiers=tiers, trace=self._trace, ranks=len(shakes), learnt=shakes[0].learnt
+            settings, ram=ram, tiers=tiers, trace=self._trace, ranks=len(shakes), learnt=shakes[0].learnt, shared=shared
         )
         self.namespace = Namespace(around.engine, around.scheduler, kv_cache, shakes, self._forget)
         self._label = str(config.model_config.model)
@@ -182,6 +186,8 @@ class SchedulerSide:
             self._trace.close()
         if self._hasher is not None:
             self._hasher.close()
+        if self._manager.shared is not None:
+            self._manager.shared.tier.close()
 
     def _begin(self, state: RequestState, tables: blocks.Tables, external: int) -> None:
         request = state.request
@@ -204,6 +210,8 @@ class SchedulerSide:
             # vLLM itself keeps the blocks until every rank has reported the load, also after an abort.
             state.load, job = self._manager.load(state.keys, spans, self._timeout / 2, external)
             self.meter.watch(state.load)
+            if self.saver.publisher is not None:
+                self.saver.publisher.expect_hit(state.load, request, state.keys, spans)
             self._orders.loads.append((request.request_id, job, state.adapter_use()))
             if not state.held and state.load.ram_share == 1:
                 # Offering these blocks back would only delay the first token. Lower tiers get theirs at the end.
@@ -261,6 +269,8 @@ class SchedulerSide:
         """The namespace has moved. What is shared stays right for those who share it."""
         self._manager.clear_ram()
         self._describe()
+        if self.saver.publisher is not None:
+            self.saver.publisher.start_over()
         self.waiting.start_over()
         for state in self._requests.values():
             self._cancel_load(state)
@@ -290,3 +300,12 @@ class SchedulerSide:
             else:
                 state.adapter = self._hasher.start(request.lora_request)
         return state
+
+
+def _shared_index(settings: Settings, shakes: list[Handshake]) -> SharedIndex | None:
+    """The scheduler reads its own host's tier. Ranks on other hosts are asked about theirs."""
+    if (tier := open_shared_ram(settings, sets_cap=False)) is None:
+        return None
+    local = [shake for shake in shakes if shake.shared_ram == tier.identity]
+    parts = [list(dict.fromkeys(shake.parts[group] for shake in local)) for group in range(len(shakes[0].parts))]
+    return SharedIndex(tier, parts.__getitem__, sees_all=len(local) == len(shakes))

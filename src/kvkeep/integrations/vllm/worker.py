@@ -58,7 +58,7 @@ class WorkerSide:
         self._cuts = self._shares.cuts if self._shares is not None else ()
 
         parallel = config.parallel_config
-        self._ram = settings.host_ram() // parallel.local_world_size
+        self._ram = assembly.private_ram(settings, parallel.local_world_size)
         stage, rank = divmod(parallel.rank % parallel.world_size, parallel.tensor_parallel_size)
         shard, replica = divmod(rank, cache_config.kv_tp_replicas)
         self._results: queue.SimpleQueue[Result] = queue.SimpleQueue()
@@ -121,7 +121,9 @@ class WorkerSide:
         learnt = resources.metadata.recall_learnt()
         shake = Handshake(fingerprint, self._named_setup, sizes, self._ram, resources.tier_names, learnt)
         files, slices = weights or (b"", {})
-        return replace(shake, cuts=self._cuts, slices=slices, fields=setup_fields(self._facts), weights=files)
+        shake = replace(shake, cuts=self._cuts, slices=slices, fields=setup_fields(self._facts), weights=files)
+        parts = tuple(map(resources.part, range(len(sizes))))
+        return replace(shake, shared_ram=resources.shared.identity if resources.shared else None, parts=parts)
 
     def begin_step(self, orders: Orders) -> None:
         """Take a step's orders. Lookups start before the forward pass, so that their answers leave with its output."""

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import random
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -20,8 +21,6 @@ Witness = Callable[[Sequence[Key], int, int], None]
 _SUSPENDED_SECONDS = 30
 """A suspended request is sure to return, which no policy can tell from its prompt."""
 _END = 1 << 62
-
-_ids = itertools.count()
 
 
 class Stretch(NamedTuple):
@@ -66,6 +65,8 @@ class Uses:
     def __init__(self, chunk_tokens: int | None, witness: Witness | None) -> None:
         self._chunk_tokens = chunk_tokens
         self._witness = witness
+        self._ids = itertools.count(random.Random().getrandbits(62))
+        """Shared RAM hears of the requests of all processes, so each starts at another number."""
         self._layout: Layout | None = None
         self._block_tokens = self._block_bytes = 0
         """Of the layout that was seen last."""
@@ -85,7 +86,7 @@ class Uses:
         if is_lookup:
             visit.started = time.time()
         if visit.id is None or (is_lookup and visit.has_saved):
-            visit.id, visit.prompt_tokens, visit.has_saved = next(_ids), len(keys), False
+            visit.id, visit.prompt_tokens, visit.has_saved = next(self._ids), len(keys), False
             if self._witness is not None:
                 tokens = self.chunk_tokens(keys)
                 self._witness(_block_names(keys, tokens, len(keys)), len(keys), tokens)

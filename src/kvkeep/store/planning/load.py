@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from operator import and_
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from kvkeep.core.deadlines import allowance
 from kvkeep.core.hits import Present, absent, longest_hit
@@ -11,8 +11,11 @@ from kvkeep.core.keys import Keys
 from kvkeep.core.placement import Span, cells
 from kvkeep.core.retention import Full
 from kvkeep.core.stages import stage_count
+from kvkeep.eviction.policy import Use
 from kvkeep.store.jobs import JobId, Loaded, LoadJob, Progressed, RamRead, TierRead
 from kvkeep.store.metrics.stats import Tally
+from kvkeep.store.planning.chunk_order import Stretch
+from kvkeep.store.planning.shared_index import SharedIndex
 from kvkeep.store.tickets import Load
 
 if TYPE_CHECKING:
@@ -30,6 +33,17 @@ class _OpenLoad:
     tokens: int | None
     progress: list[int]
     """By stage, the ranks that have it."""
+
+
+class _Sources(NamedTuple):
+    """Where a load's pages are to come from."""
+
+    from_ram: list[RamRead]
+    from_tiers: list[TierRead]
+    in_ram: list[Span]
+    leased: list[int]
+    largest: int
+    """The size of the largest chunk in RAM."""
 
 
 class LoadPlanner:
@@ -53,40 +67,22 @@ class LoadPlanner:
         An engine that will use all of it or none says how many `tokens` that is.
         """
         manager = self._manager
-        ram, stretches, use = manager.ram, manager.uses.stretches(keys, spans), manager.uses.describe(keys)
+        shared, stretches, use = manager.shared, manager.uses.stretches(keys, spans), manager.uses.describe(keys)
         manager.on_use(keys)
-        from_ram, from_tiers, entries = [], [], []
-        places: list[int] = []
-        largest = 0
-        for stretch in stretches:
-            _, group, run, span, cell_pages, _ = stretch
-            for held in ram.cover(keys, group, run, cell_pages):
-                if held.entries:
-                    entries += held.entries
-                    places += stretch.places_of(held.run)
-                    largest = max(largest, held.pages * keys.layout.groups[group].page_bytes)
-                    if span is not None:
-                        from_ram.append(
-                            RamRead(ram.offsets(held.entries), held.first, held.pages, span.within(held.run))
-                        )
-                elif span is not None:
-                    from_tiers += [
-                        TierRead(tuple(keys.pages(group, cell)), span.within(cell))
-                        for cell in cells(held.run, cell_pages)
-                    ]
-        ram.lease(entries)
-        ram.touch(keys, use, entries, places)
+        sources = _in_shared_ram(shared, keys, stretches) if shared else self._lease(keys, stretches, use)
+        from_ram, from_tiers, in_ram, leased, largest = sources
         size = _size(keys, spans)
         seconds = allowance(manager.timeout if seconds is None else seconds, size)
         ticket = Load(next(manager.job_ids), seconds, present=absent(keys.layout, len(keys)))
-        ticket.ram_share = 1 - _size(keys, [read.span for read in from_tiers]) / size if from_tiers else 1.0
-        ticket.prefetched = manager.prefetches.credit(keys, [read.span for read in from_ram])
-        if layered and from_ram and not from_tiers:  # A record that is yet to be read may yet be damaged.
+        ticket.ram_share = _size(keys, in_ram) / size if from_tiers else 1.0
+        ticket.prefetched = manager.prefetches.credit(keys, in_ram)
+        if layered and in_ram and ticket.ram_share == 1:  # A record that is yet to be read may yet be damaged.
             ticket.stages = stage_count(keys.layout, largest)
-        self.open[ticket.id] = _OpenLoad(ticket, entries, keys, tuple(spans), tokens, [0] * (ticket.stages + 1))
-        used = tuple(chunks for stretch in stretches if manager.lower_tiers for chunks in stretch.chunks(stretch.run))
-        told = use if manager.lower_tiers else None
-        return ticket, LoadJob(ticket.id, seconds, tuple(from_ram), tuple(from_tiers), used, told, ticket.stages)
+        self.open[ticket.id] = _OpenLoad(ticket, leased, keys, tuple(spans), tokens, [0] * (ticket.stages + 1))
+        told = use if manager.lower_tiers or shared else None
+        used = tuple(chunks for stretch in stretches if told for chunks in stretch.chunks(stretch.run))
+        grid = tuple(group.cell_pages(manager.uses.chunk_tokens(keys)) for group in keys.layout.groups if shared)
+        return ticket, LoadJob(ticket.id, seconds, tuple(from_ram), tuple(from_tiers), used, told, ticket.stages, grid)
 
     def progressed(self, result: Progressed) -> None:
         state = self.open[result.job]
@@ -110,6 +106,42 @@ class LoadPlanner:
         manager.counters.time("load", ticket)
         ticket.done = True
         manager.ram.release(state.leased)
+
+    def _lease(self, keys: Keys, stretches: list[Stretch], use: Use) -> _Sources:
+        ram = self._manager.ram
+        from_ram, from_tiers, entries = [], [], []
+        places: list[int] = []
+        largest = 0
+        for stretch in stretches:
+            _, group, run, span, cell_pages, _ = stretch
+            for held in ram.cover(keys, group, run, cell_pages):
+                if held.entries:
+                    entries += held.entries
+                    places += stretch.places_of(held.run)
+                    largest = max(largest, held.pages * keys.layout.groups[group].page_bytes)
+                    if span is not None:
+                        from_ram.append(
+                            RamRead(ram.offsets(held.entries), held.first, held.pages, span.within(held.run))
+                        )
+                elif span is not None:
+                    from_tiers += [
+                        TierRead(tuple(keys.pages(group, cell)), span.within(cell))
+                        for cell in cells(held.run, cell_pages)
+                    ]
+        ram.lease(entries)
+        ram.touch(keys, use, entries, places)
+        return _Sources(from_ram, from_tiers, [read.span for read in from_ram], entries, largest)
+
+
+def _in_shared_ram(shared: SharedIndex, keys: Keys, stretches: list[Stretch]) -> _Sources:
+    """Each rank finds the chunks for itself."""
+    reads, in_ram, largest = [], [], 0
+    for _, group, run, span, cell_pages, _ in stretches:
+        if span is not None:
+            reads.append(TierRead(tuple(keys.pages(group, run)), span))
+            in_ram += [span if held == run else span.within(held) for held in shared.expected(keys, group, run)]
+            largest = max(largest, min(cell_pages, run.stop) * keys.layout.groups[group].page_bytes)
+    return _Sources([], reads, in_ram, [], largest)
 
 
 def _arrived(nothing: list[Present], results: list[Loaded]) -> list[Present]:

@@ -55,7 +55,7 @@ class LookupPlanner:
 
         Another instance has promised the length `awaited`. With `is_patient`, the caller asks again until it is there.
         """
-        manager = self._manager
+        manager, shared = self._manager, self._manager.shared
         manager.eraser.catch_up()
         manager.uses.begin(keys, is_lookup=True)
         ticket = Lookup(next(manager.job_ids), manager.timeout if seconds is None else seconds)
@@ -67,7 +67,10 @@ class LookupPlanner:
             for run, entries, _, _ in manager.ram.cover(keys, index, range(len(present)), group.cell_pages(tokens)):
                 if entries:
                     present[run.start : run.stop] = True
-        if manager.lower_tiers and longest_hit(keys.layout, state.present, limit) < limit:
+            for run in [run for hole in holes(present) for run in shared.look_up(keys, index, hole)] if shared else ():
+                present[run.start : run.stop] = True
+        may_have_more = manager.lower_tiers or (shared and not shared.sees_all)
+        if may_have_more and longest_hit(keys.layout, state.present, limit) < limit:
             state.holes = [(group, run) for group, present in enumerate(state.present) for run in holes(present)]
             self.open[ticket.id] = state
             chunks = tuple(

@@ -23,12 +23,13 @@ from kvkeep.store.planning.lookup import LookupPlanner
 from kvkeep.store.planning.prefetch import PrefetchPlanner
 from kvkeep.store.planning.ram_index import RamEvent, RamIndex
 from kvkeep.store.planning.save import SavePlanner
+from kvkeep.store.planning.shared_index import SharedIndex
 
 
 class Manager:
     """`ram` is each rank's share in bytes. `tiers` names the workers' tiers below it, the nearest first.
 
-    A planner for each kind of job does the work, on the state that is kept here.
+    With `shared` RAM, `ram` is 0. A planner for each kind of job does the work, on the state that is kept here.
     """
 
     def __init__(
@@ -43,12 +44,14 @@ class Manager:
         witness: Witness | None = None,
         stamping: bytes = b"",
         max_age: float | None = None,
+        shared: SharedIndex | None = None,
     ) -> None:
         self.ram, self.uses, self.counters = RamIndex(ram, policy), Uses(chunk_tokens, witness), Counters()
         self.lower_tiers, self.timeout, self.ranks = tuple(tiers), timeout, ranks
         self.eraser, self._stamping = Eraser(self.ram, max_age), stamping
         self.on_use: Callable[[Keys], None] = lambda keys: None
         """Called for each load and save."""
+        self.shared = shared
         self.job_ids = map(JobId, itertools.count())
         self._lookups, self._loads, self._saves = LookupPlanner(self), LoadPlanner(self), SavePlanner(self)
         self.lookup, self.load = self._lookups.lookup, self._loads.load
@@ -114,5 +117,6 @@ class Manager:
         stats, saves = self.counters.snapshot(), self.saves()
         stats.jobs = len(self._lookups.open) + len(self.prefetches.open) + len(self._loads.open) + len(saves)
         stats.leases = self.ram.leases + len(self._loads.open) + sum(not save.done for save in saves)
-        stats.ram_bytes, stats.evictions["ram"] = self.ram.used, self.ram.evictions
+        stats.ram_bytes = (self.shared.tier.stats().used or 0) if self.shared else self.ram.used
+        stats.evictions["ram"] += self.ram.evictions
         return stats

@@ -6,12 +6,14 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from kvkeep.core.deadlines import allowance
+from kvkeep.core.extents import aligned
 from kvkeep.core.keys import Key, Keys, split_keys
 from kvkeep.core.placement import Span
 from kvkeep.core.stamps import Stamp
 from kvkeep.store.jobs import Chunks, Ended, Filled, JobId, SaveJob, by_place
 from kvkeep.store.planning.chunk_order import Stretch
 from kvkeep.store.planning.ram_index import Held
+from kvkeep.store.planning.shared_index import SharedIndex
 from kvkeep.store.tickets import Save
 
 if TYPE_CHECKING:
@@ -72,6 +74,9 @@ class SavePlanner:
         places: list[int] = []
         kept, new, waiting = [], [], 0
         for stretch in stretches:
+            if manager.shared is not None and use.stores:
+                kept += _plan_shared(manager.shared, stretch, state)
+                continue
             # Lease what is here before making room, so that a sequence's tail never evicts its own prefix.
             found = ram.cover(keys, stretch.group, stretch.run, stretch.cell_pages, pending=True)
             for held in found:
@@ -90,7 +95,8 @@ class SavePlanner:
                     kept.append(chunks)
             if not use.stores:
                 kept += stretch.chunks(stretch.run)
-        ram.touch(keys, use, entries, places)
+        if manager.shared is None:
+            ram.touch(keys, use, entries, places)
         if use.stores:
             manager.counters.remember(state.first_keys, "still_saving")
         else:
@@ -99,7 +105,9 @@ class SavePlanner:
         self.open[state.ticket.id] = state
         self._queued += state.ticket.size
         state.ticket.seconds = allowance(SAVE_PATIENCE * manager.timeout, self._queued + waiting)
-        told, learnt = (use, ram.ranking.export_if_due(use.now)) if manager.lower_tiers else (None, None)
+        told, learnt = (
+            (use, ram.ranking.export_if_due(use.now)) if manager.lower_tiers or manager.shared else (None, None)
+        )
         return state.ticket, SaveJob(state.ticket.id, state.ticket.seconds, tuple(kept), stamp, told, learnt)
 
     def drop_save(self, keys: Keys, reason: str = "backpressure") -> Save:
@@ -125,6 +133,7 @@ class SavePlanner:
             manager.ram.publish(state.new)
         else:
             manager.ram.remove(state.new)
+        state.skips_ram |= any(result.skips_ram for result in results)
         state.ticket.visible = not (state.skips_ram and manager.lower_tiers)
 
     def released(self, job: JobId) -> None:
@@ -192,3 +201,22 @@ class SavePlanner:
                 offsets = [None if entry in refused else at for entry, at in zip(entries, offsets, strict=True)]
             state.copied.append(chunks._replace(offsets=offsets))
         return state.copied
+
+
+def _plan_shared(shared: SharedIndex, stretch: Stretch, state: _OpenSave) -> list[Chunks]:
+    """Each rank finds room for itself. List the cells with any hole as copied, and return the other chunks."""
+    keys, group, run, span, size, _ = stretch
+    if span is None:
+        return stretch.chunks(run)
+    kept, start = [], run.start
+    for held in [*(shared.held(keys, group, run) if shared.sees_all else ()), range(run.stop, run.stop)]:
+        first = held.start if held.start == run.start else min(aligned(held.start, size), run.stop)
+        stop = held.stop if held.stop == run.stop else held.stop - held.stop % size
+        if first < stop or not held:
+            for chunks in stretch.chunks(range(start, first)):
+                state.ticket.size += len(chunks.run) * keys.layout.groups[group].page_bytes
+                state.ticket.sources.append(source := span.within(chunks.run))
+                state.first_keys += keys.pages(group, chunks.run)[:: chunks.pages]
+                state.copied.append(chunks._replace(span=source))
+            kept += stretch.chunks(range(first, start := stop))
+    return kept

@@ -12,6 +12,7 @@ from typing import cast
 from kvkeep.core.placement import place, place_in_each
 from kvkeep.core.stages import stage_segments
 from kvkeep.devices.base import Fence, LayeredDevice, Move
+from kvkeep.host.memory import Bytes
 from kvkeep.store.jobs import Loaded, LoadJob, Progressed, RamRead, Result, TierRead, unpack
 from kvkeep.store.transfer.resources import Resources, WatchedTier
 from kvkeep.store.transfer.task import CopyTask, even_batch
@@ -58,13 +59,17 @@ class LoadTask(CopyTask):
     def _from_ram(self, reads: Sequence[RamRead]) -> None:
         with self._device() as device:
             device.to_device(self._moves(reads))
-            self._arrived("ram", [(read.span.group, read.span.run) for read in reads])
+            if self._confirm(reads):
+                self._arrived("ram", [(read.span.group, read.span.run) for read in reads])
 
     def _stage_from_ram(self, stage: int, reads: Sequence[RamRead]) -> None:
         """No page is whole before the last stage, so either all of them arrive or none."""
         segments = [stage_segments(group, stage, self._job.stages) for group in self._layout.groups]
         with self._device() as device:
             cast("LayeredDevice", device).to_segments(self._moves(reads), segments)
+            if not self._confirm(reads):
+                self._pages.shut()
+                return
             with self._lock:
                 self._unfinished[stage] -= 1
                 is_stage_over, is_over = not self._unfinished[stage], not any(self._unfinished)
@@ -72,6 +77,13 @@ class LoadTask(CopyTask):
                 self._arrived("ram", [(read.span.group, read.span.run) for read in self._job.from_ram])
             if is_stage_over:
                 self._report(Progressed(self._job.id, stage))
+
+    def _ram(self, end: int) -> Bytes:
+        return self._rank.ram.view(0, end, self._pinner)
+
+    def _confirm(self, reads: Sequence[RamRead]) -> bool:
+        """Whether a copy that has ended was of these chunks. In the private tier, their leases see to that."""
+        return True
 
     def _batches(self, reads: Sequence[RamRead], stages: int) -> Iterator[list[RamRead]]:
         """Cut the reads between chunks, as `batches` would cut a list of those, with no step for each."""
@@ -94,7 +106,7 @@ class LoadTask(CopyTask):
         moves: list[Move] = []
         for offsets, first, pages, span in reads:
             size = self._size(span.group, pages)
-            ram = self._rank.ram.view(0, max(offsets) + size, self._pinner)
+            ram = self._ram(max(offsets) + size)
             chunks = [ram[offset : offset + size] for offset in offsets]
             moves += map(Move._make, zip(chunks, place_in_each(first, pages, span), strict=True))
         return moves

@@ -27,6 +27,11 @@ class LookupTask(Task):
         self._answer = CopyGuard(self._on_answered)
 
     def start(self) -> None:
+        if (shared := self._rank.shared) is not None:
+            with self._surviving():
+                for chunk, present in zip(self._job.chunks, self._present, strict=True):
+                    for run in shared.held(self._rank.part(chunk.group), chunk.keys):
+                        present[run.start : run.stop] = True
         self._go_on(0)
         self._answer.finish()
 

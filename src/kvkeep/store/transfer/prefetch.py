@@ -7,19 +7,18 @@ import threading
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from itertools import accumulate
 from typing import cast
 
 from kvkeep.core.extents import aligned
 from kvkeep.core.keys import split_keys
-from kvkeep.core.layout import Group, Layout
-from kvkeep.core.placement import Span, stripe
+from kvkeep.core.layout import Layout
+from kvkeep.core.placement import Span
 from kvkeep.devices.base import Fence, Move
-from kvkeep.host.memory import Bytes
 from kvkeep.host.threads import ThreadPool
 from kvkeep.store.jobs import Arrival, Chunks, LoadJob, Prefetched, PrefetchJob, Result, TierRead
 from kvkeep.store.transfer.copy_guard import CopyGuard
 from kvkeep.store.transfer.load import LoadTask
+from kvkeep.store.transfer.recut import copy_pages
 from kvkeep.store.transfer.resources import Resources
 
 _SLOTS = 1 << 32
@@ -75,7 +74,7 @@ class _Extents:
             size = chunk.pages * spec.page_bytes
             extent = self._rank.ram.view(cast("int", chunk.offsets[0]), aligned(size), None)
             extent[size:] = 0  # The padding goes to the tiers, and may hold another request's bytes.
-            _copy_pages(spec, record, slots, extent[:size], slot)
+            copy_pages(spec, record, slots, extent[:size], slot)
 
 
 class PrefetchTask(LoadTask):
@@ -109,13 +108,3 @@ class PrefetchTask(LoadTask):
 
     def _on_pages_free(self) -> None:
         self._report(Prefetched(self._job.id, tuple(self._arrivals), self._counted()))
-
-
-def _copy_pages(group: Group, source: Bytes, slots: range, target: Bytes, first: int) -> None:
-    """Copy some slots of one chunk to another, from its slot `first` on. The two may be cut differently."""
-    if len(source) == len(target) == len(slots) * group.page_bytes:
-        target[:] = source
-        return
-    for before, size in zip(accumulate(group.segments, initial=0), group.segments, strict=False):
-        theirs, ours = (chunk[stripe(len(chunk) // group.page_bytes, before, size)] for chunk in (source, target))
-        ours[first * size : (first + len(slots)) * size] = theirs[slots.start * size : slots.stop * size]

@@ -12,7 +12,7 @@ from kvkeep.host.sizes import format_size
 from kvkeep.host.threads import SerialQueue, ThreadPool
 from kvkeep.store.metadata import Metadata
 from kvkeep.store.transfer.finite import FiniteCheck
-from kvkeep.tiers.base import Tier
+from kvkeep.tiers.base import MemoryTier, Tier
 from kvkeep.tiers.health import Health
 from kvkeep.tiers.record import Header
 from kvkeep.tiers.staging import Staging
@@ -49,8 +49,16 @@ class Resources:
     """
 
     def __init__(
-        self, ram: int, tiers: Sequence[Tier], timeout: float, shards: Mapping[int, str], replica: Replica
+        self,
+        ram: int,
+        tiers: Sequence[Tier],
+        timeout: float,
+        shards: Mapping[int, str],
+        replica: Replica,
+        shared: MemoryTier | None = None,
     ) -> None:
+        self.shared = shared
+        """The host's RAM tier. With it, `ram` is empty."""
         pinning = Pinning()
         try:
             self.ram = HostMemory(ram, pinning)
@@ -67,7 +75,7 @@ class Resources:
         self.checks: dict[int, FiniteCheck] = {}
         """By group: what a chunk must pass before it is kept. A front that knows its pages' numbers sets these."""
         self.has_met_nan = False
-        self._timeout = timeout
+        self.timeout = timeout
         self._parts = {group: f"{group}/{shard}" for group, shard in shards.items() if shard}
         self._replica = replica
         self._replicas: Mapping[str, Replica] = {}
@@ -94,12 +102,17 @@ class Resources:
     def pin(self, ram: int, pinner: Pinner) -> None:
         """Start pinning all staging, and this much of the RAM tier, before any of it is used."""
         self.ram.reserve(ram, pinner)
+        if self.shared is not None:
+            self.shared.prepare(pinner, is_whole=True)
         for watched in self.tiers:
             watched.read_staging.pin(pinner)
             watched.write_staging.pin(pinner)
 
+    def wait_for_pinning(self) -> None:
+        (self.shared or self.ram).settle()
+
     def close(self) -> None:
-        deadline = time.monotonic() + self._timeout
+        deadline = time.monotonic() + self.timeout
         self.metadata.close()
         # These come first, because they hand work to the writers.
         feeders = self.loaders, self.saver, self.fillers, *(watched.readers for watched in self.tiers)
@@ -108,6 +121,8 @@ class Resources:
             watched.turns.drain(deadline)
             idle.append(watched.writers.close(deadline))
             watched.tier.close()
+        if self.shared is not None:
+            self.shared.close()
         if all(idle):  # A thread that is stuck keeps the memory that it may still touch.
             self.ram.close()
             for watched in self.tiers:

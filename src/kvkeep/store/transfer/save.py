@@ -26,15 +26,15 @@ from kvkeep.tiers.record import Header
 log = logging.getLogger("kvkeep")
 
 
-class _Fill(NamedTuple):
-    """A chunk to copy from the device into the RAM tier."""
+class Fill(NamedTuple):
+    """A chunk of `size` bytes to copy from the device into RAM. Its `buffer` has the padding too."""
 
-    offset: int
+    buffer: Bytes
     size: int
     placement: Placement
 
 
-class _Write(NamedTuple):
+class Write(NamedTuple):
     """A chunk that one tier lacks. `at` is its position in the job."""
 
     at: int
@@ -64,6 +64,10 @@ class SaveTask(CopyTask):
     def is_among(self, selection: Selection) -> bool:
         return selection.matches(self._job.stamp, self._saved)
 
+    @cached_property
+    def _headers(self) -> list[Header]:
+        return [self._header(keep.chunk, self._job.stamp, self._saved) for keep in self._unpacked[0]]
+
     def snapshot(self) -> None:
         """On the submitting thread, before `start`. If the device can set all the pages aside, their lease ends now."""
         if self._bound is not None:
@@ -82,7 +86,7 @@ class SaveTask(CopyTask):
 
     def _save(self) -> None:
         self._fill()
-        if not any(keep.placement and keep.offset is None for keep in self._unpacked[0]):
+        if all(self._is_in_ram(at, keep) for at, keep in enumerate(self._unpacked[0]) if keep.placement):
             self._pages.shut()
         for watched in self._rank.tiers:
             if self._is_usable(watched):
@@ -90,24 +94,31 @@ class SaveTask(CopyTask):
                 watched.turns.enter(partial(self._write_all, watched))
 
     def _fill(self) -> None:
-        fills = [
-            _Fill(offset, self._size(chunk.group, len(chunk.keys)), placement)
-            for chunk, offset, placement in self._unpacked[0]
-            if offset is not None and placement
-        ]
+        fills, end = [], 0
+        for chunk, offset, placement in self._unpacked[0]:
+            if offset is not None and placement:
+                size = self._size(chunk.group, len(chunk.keys))
+                fills.append(Fill(self._extent(offset, size), size, placement))
+                end = max(end, offset + size)
+        self._copy_all(fills)
+        with self._pages.access():
+            if fills:
+                self._rank.saver.submit(partial(self._rank.ram.reserve, end + PIECE, self._pinner))
+            self._filled(fills, Filled(self._job.id, complete=True))
+
+    def _filled(self, fills: Sequence[Fill], result: Filled) -> None:
+        self._is_filled = True
+        if fills:
+            self._count("saved_bytes", "ram", sum(fill.size for fill in fills))
+        self._report(result)
+
+    def _copy_all(self, fills: Sequence[Fill]) -> None:
         shares = batches(fills, lambda fill: fill.size, self._batch_bytes)
         self._rank.fillers.share(partial(self._copy, batch) for batch in shares)
-        with self._pages.access():
-            self._is_filled = True
-            if fills:
-                self._count("saved_bytes", "ram", sum(fill.size for fill in fills))
-                ahead = max(fill.offset + fill.size for fill in fills) + PIECE
-                self._rank.saver.submit(partial(self._rank.ram.reserve, ahead, self._pinner))
-            self._report(Filled(self._job.id, complete=True))
 
-    def _copy(self, batch: Sequence[_Fill]) -> None:
+    def _copy(self, batch: Sequence[Fill]) -> None:
         with self._device() as device:
-            moves = [Move(_pad(self._in_ram(offset, size), size), where) for offset, size, where in batch]
+            moves = [Move(_pad(buffer, size), where) for buffer, size, where in batch]
             device.to_host(moves)
             self._inspect(device, moves)
 
@@ -130,13 +141,13 @@ class SaveTask(CopyTask):
 
     def _write_all(self, watched: WatchedTier) -> None:
         """This job's turn at a tier. It lasts until the last of its writes has ended."""
-        writes: list[_Write] = []
+        writes: list[Write] = []
         with self._surviving():
             if not self._extents.is_shut and self._is_usable(watched):
                 writes = self._lacking(watched)
         ended = itertools.count()
 
-        def take_part(write: _Write | None) -> None:
+        def take_part(write: Write | None) -> None:
             with self._surviving():
                 if write and not self._extents.is_shut and write.at <= self._failed.get(watched, write.at):
                     self._write(watched, write)
@@ -148,23 +159,30 @@ class SaveTask(CopyTask):
             watched.writers.submit(partial(take_part, write))
         take_part(None)
 
-    def _lacking(self, watched: WatchedTier) -> list[_Write]:
+    def _lacking(self, watched: WatchedTier) -> list[Write]:
         """Tell a tier of the job's chunks, and list those that it lacks and this rank has the bytes of."""
-        ours = [(keep, self._header(keep.chunk, self._job.stamp, self._saved)) for keep in self._unpacked[0]]
-        ours = [(keep, header) for keep, header in ours if self._rank.looks_after(watched, header)]
+        (keeps, use), headers = self._unpacked, self._headers
+        ours = [at for at, header in enumerate(headers) if self._rank.looks_after(watched, header)]
         with watched.writes.watch():
-            scores = watched.tier.refresh([header for _, header in ours], self._unpacked[1])
+            scores = watched.tier.refresh([headers[at] for at in ours], use)
         return [
-            _Write(at, keep, header, score)
-            for at, ((keep, header), score) in enumerate(zip(ours, scores, strict=True))
-            if score is not None and (keep.offset is not None or keep.placement)
+            Write(at, keeps[at], headers[at], score)
+            for at, score in zip(ours, scores, strict=True)
+            if score is not None and (keeps[at].placement or self._is_in_ram(at, keeps[at]))
         ]
 
-    def _write(self, watched: WatchedTier, write: _Write) -> None:
-        (_, offset, placement), size = write.keep, write.header.size
-        if offset is not None:
-            with self._extents.access():
-                self._write_payload(watched, write, self._in_ram(offset, size))
+    def _is_in_ram(self, at: int, keep: Keep) -> bool:
+        return keep.offset is not None
+
+    def _write_from_ram(self, watched: WatchedTier, write: Write) -> None:
+        assert write.keep.offset is not None
+        with self._extents.access():
+            self._write_payload(watched, write, self._extent(write.keep.offset, write.header.size))
+
+    def _write(self, watched: WatchedTier, write: Write) -> None:
+        placement, size = write.keep.placement, write.header.size
+        if self._is_in_ram(write.at, write.keep):
+            self._write_from_ram(watched, write)
         elif placement is not None:
             with watched.write_staging.borrow(size, self._pinner, self.deadline) as payload:
                 moves = [Move(_pad(payload, size), placement)]
@@ -173,7 +191,7 @@ class SaveTask(CopyTask):
                     self._inspect(device, moves)
                 self._write_payload(watched, write, payload)
 
-    def _write_payload(self, watched: WatchedTier, write: _Write, payload: Bytes) -> None:
+    def _write_payload(self, watched: WatchedTier, write: Write, payload: Bytes) -> None:
         kept = False
         with self._surviving():
             with watched.writes.watch(write.header.size):
@@ -185,7 +203,7 @@ class SaveTask(CopyTask):
                 self._failed[watched] = min(write.at, self._failed.get(watched, write.at))
             self._dropped = self._dropped or "no_room"
 
-    def _in_ram(self, offset: int, size: int) -> Bytes:
+    def _extent(self, offset: int, size: int) -> Bytes:
         return self._rank.ram.view(offset, aligned(size), self._pinner)
 
     def _fault(self, kind: str) -> None:
@@ -212,8 +230,10 @@ class SaveTask(CopyTask):
         self._end_if_clear()
 
     def _end_if_clear(self) -> None:
-        if next(self._cleared) < 2:
-            return
+        if next(self._cleared) == 2:
+            self._on_clear()
+
+    def _on_clear(self) -> None:
         if self._dropped:
             self._count("dropped_saves", self._dropped)
         is_shared = self._dropped != "timeout" and not any(watched.tier.is_shared for watched in {*self._failed})

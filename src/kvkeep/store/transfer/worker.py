@@ -29,6 +29,8 @@ from kvkeep.store.transfer.lookup import LookupTask
 from kvkeep.store.transfer.prefetch import Backlog, PrefetchTask
 from kvkeep.store.transfer.resources import Resources
 from kvkeep.store.transfer.save import SaveTask
+from kvkeep.store.transfer.shared_load import SharedLoadTask
+from kvkeep.store.transfer.shared_save import SharedSaveTask
 from kvkeep.store.transfer.task import Task
 
 log = logging.getLogger("kvkeep")
@@ -110,9 +112,10 @@ class Worker:
             self._ended.wait_for(lambda: tasks.keys().isdisjoint(list(self._tasks)), deadline - time.monotonic())
 
     def _copy_task(self, job: LoadJob | SaveJob, fence: Fence) -> LoadTask | SaveTask:
+        rank, shared, relay = self.resources, self.resources.shared, self._relay
         if isinstance(job, LoadJob):
-            return LoadTask(self.resources, job, fence, self._relay)
-        return SaveTask(self.resources, job, fence, self._relay)
+            return SharedLoadTask(rank, shared, job, fence, relay) if shared else LoadTask(rank, job, fence, relay)
+        return SharedSaveTask(rank, shared, job, fence, relay) if shared else SaveTask(rank, job, fence, relay)
 
     def _start(self, job: JobId, task: Task) -> None:
         self._tasks[job] = task
@@ -136,7 +139,8 @@ class Worker:
         if isinstance(result, Found | Prefetched | Loaded | Ended):
             self._alarms.clear(result.job)
             with self._ended:
-                if type(task := self._tasks.pop(result.job)) is LoadTask and self.resources.tiers:
+                task, rank = self._tasks.pop(result.job), self.resources
+                if isinstance(result, Loaded) and isinstance(task, LoadTask) and (rank.tiers or rank.shared):
                     self._note_later(task)
                 self._ended.notify_all()
         try:

@@ -1,0 +1,1 @@
+"""The RAM tier that all processes of a host share, with no daemon. docs/shared-ram.md describes it."""

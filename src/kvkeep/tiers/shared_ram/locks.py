@@ -1,0 +1,116 @@
+"""Locks on bytes of the tier's file. The kernel drops them when their process ends, and no call here blocks in it."""
+
+import contextlib
+import fcntl
+import os
+import struct
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from kvkeep.tiers.shared_ram.file import TierFile
+
+INDEX = 0
+"""Held alone, to change the index."""
+COPYING = 1
+"""Shared by all who are touching the arena. `clear` takes it alone, before it frees the memory."""
+ATTACHED = 2
+"""Shared by all who use the tier. It is taken alone to change the cap. Each later byte stands for one owner of rows."""
+
+_FLOCK = struct.Struct("hhqqi4x")
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.00005, 0.002
+
+_forking = threading.RLock()
+_open: set["Locks"] = set()
+
+
+class IndexHeldError(TimeoutError):
+    """Another process has locked the index, and does not let go."""
+
+
+class Locks:
+    """One user's locks. They belong to a descriptor of its own, which is never mapped and which no child inherits."""
+
+    def __init__(self, file: TierFile) -> None:
+        self._header = file.header
+        self._threads = threading.Lock()
+        self._stuck_turn = -1
+        """The turn at the index that was waited for in vain. It gets no second wait."""
+        with _forking:
+            self._fd = os.open(f"/proc/self/fd/{file.fd}", os.O_RDWR)
+            _open.add(self)
+
+    def take(self, byte: int, *, shared: bool = False, seconds: float = 0) -> bool:
+        """Whether the lock could be had within `seconds`."""
+        return any(self._set(byte, fcntl.F_RDLCK if shared else fcntl.F_WRLCK) for _ in _tries(seconds))
+
+    def drop(self, byte: int) -> None:
+        self._set(byte, fcntl.F_UNLCK)
+
+    def is_taken(self, byte: int) -> bool:
+        """Whether anyone else has the lock."""
+        answer = fcntl.fcntl(self._fd, fcntl.F_OFD_GETLK, _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, byte, 1, 0))
+        return bool(_FLOCK.unpack(answer)[0] != fcntl.F_UNLCK)
+
+    @contextlib.contextmanager
+    def index(self, seconds: float) -> Iterator[None]:
+        """Lock the index, or raise IndexHeldError: after `seconds`, or at once if its holder is seen to be frozen."""
+        header = self._header
+        with self._threads:
+            for pause in _tries(seconds):
+                if has_it := self._set(INDEX, fcntl.F_WRLCK):
+                    break
+                if pause == _LONGEST_PAUSE and (header.turn == self._stuck_turn or _is_stopped(header.holder)):
+                    break
+            if not has_it:
+                self._stuck_turn = header.turn
+                raise IndexHeldError(f"process {header.holder} holds its index")
+            try:
+                header.holder = os.getpid()
+                header.turn += 1
+                yield
+            finally:
+                header.holder = 0
+                self.drop(INDEX)
+
+    def close(self) -> None:
+        with _forking:
+            if self in _open:
+                _open.remove(self)
+                os.close(self._fd)
+                self._fd = -1
+
+    def _set(self, byte: int, kind: int) -> bool:
+        try:
+            fcntl.fcntl(self._fd, fcntl.F_OFD_SETLK, _FLOCK.pack(kind, os.SEEK_SET, byte, 1, 0))
+        except BlockingIOError:
+            return False
+        return True
+
+
+def _tries(seconds: float) -> Iterator[float]:
+    """Yields at once, and then after growing pauses until the time is up. The value is the latest pause."""
+    deadline, pause = time.monotonic() + seconds, 0.0
+    yield pause
+    while time.monotonic() < deadline:
+        time.sleep(pause := min(2 * pause or _FIRST_PAUSE, _LONGEST_PAUSE))
+        yield pause
+
+
+def _is_stopped(pid: int) -> bool:
+    """Whether a signal or a debugger has stopped the process. One in another container cannot be seen."""
+    try:
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2][:1] in (b"T", b"t")
+    except OSError:
+        return False
+
+
+def _close_in_child() -> None:
+    """A child that kept these descriptors would keep its parent's locks after the parent had died."""
+    for locks in list(_open):
+        locks.close()
+    _forking.release()
+
+
+os.register_at_fork(before=_forking.acquire, after_in_parent=_forking.release, after_in_child=_close_in_child)
