@@ -22,7 +22,8 @@ from kvkeep.bench.workload import Workload, finish_saves, random_bytes
 from kvkeep.tiers.sealed.key import write_key
 from tests.support.servers import Valkey
 
-SIZE, RECORD, ROUNDS = 256 << 20, 8 << 20, 9
+SIZE, RECORD, ROUNDS = 256 << 20, 8 << 20, 7
+DISK_SIZES = SIZE, 1 << 30
 
 
 class BareCipher:
@@ -44,8 +45,9 @@ class BareCipher:
         return rate(SIZE, lambda: list(self._threads.map(work, *zip(*self._records, strict=True))))
 
 
-def one_pass(work, writer, reader):
+def one_pass(work, empty, writer, reader):
     """The GB/s from the RAM tier to the tier, and from there into host memory, verified."""
+    empty()
     keys, released = work.new_keys(), []
     work.start_save(writer, keys, Lease(lambda: released.append(time.perf_counter())))
     finish_saves(writer)
@@ -56,15 +58,17 @@ def one_pass(work, writer, reader):
     return written, read
 
 
-def compare(label, work, cipher, key_file, settings):
+def compare(label, size, cipher, key_file, settings, empty=lambda: None):
     """Plain and sealed passes take turns in one tier. The first round only warms it up."""
+    work = Workload(GEOMETRIES["llama-3.1-8b"], size, torch.device("cpu"), "auto")
     with contextlib.ExitStack() as stack:
         stores = [
             [stack.enter_context(work.open_store(sequences=ram, key_file=key, **settings)) for ram in (1, 0)]
             for key in ("off", key_file)
         ]
         rounds = [
-            (*(one_pass(work, *pair) for pair in stores), (cipher.write(), cipher.read())) for _ in range(ROUNDS + 1)
+            (*(one_pass(work, empty, *pair) for pair in stores), (cipher.write(), cipher.read()))
+            for _ in range(ROUNDS + 1)
         ]
     for at, direction in enumerate(("write", "read")):
         plain, sealed, bare = ([rates[kind][at] for rates in rounds[1:]] for kind in range(3))
@@ -74,15 +78,16 @@ def compare(label, work, cipher, key_file, settings):
 
 
 def main(kinds):
-    work = Workload(GEOMETRIES["llama-3.1-8b"], SIZE, torch.device("cpu"), "auto")
     with scratch_folder() as folder, ThreadPoolExecutor(os.cpu_count()) as threads:
         write_key(key_file := Path(folder, "key"))
-        measure = partial(compare, work=work, cipher=BareCipher(threads), key_file=key_file)
+        measure = partial(compare, cipher=BareCipher(threads), key_file=key_file)
         if "disk" in kinds:
-            measure("Disk", settings={"disk": Path(folder, "disk"), "disk_size": 2 * SIZE, "policy": "lru"})
+            for size in DISK_SIZES:
+                settings = {"disk": Path(folder, f"disk-{size}"), "disk_size": size * 5 // 2, "policy": "lru"}
+                measure(f"Disk, {size >> 20} MiB", size, settings=settings)
         if "valkey" in kinds:
-            with Valkey(maxmemory=3 * SIZE) as server:
-                measure("Valkey", settings={"pool": server.url})
+            with Valkey() as server:
+                measure("Valkey", SIZE, settings={"pool": server.url}, empty=partial(server.ask, "FLUSHALL", "SYNC"))
 
 
 if __name__ == "__main__":

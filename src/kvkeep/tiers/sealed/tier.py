@@ -4,22 +4,29 @@ write: RAM extent --encrypt--> staging --> inner tier
 read:  inner tier --> staging --decrypt--> the caller's buffer, which is used only once the tag is right
 """
 
+import os
+import threading
 import time
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from functools import partial
-from typing import Any, cast
+from typing import Any, Protocol, cast
 
 from kvkeep.core.cover import Piece
 from kvkeep.eviction.policy import Use
 from kvkeep.host.memory import Bytes, Pinning
 from kvkeep.tiers.base import MetadataTier, Pages, Ref, Tier, Written
-from kvkeep.tiers.record import Header
+from kvkeep.tiers.record import Decoder, Header
 from kvkeep.tiers.sealed.cipher import Cipher
 from kvkeep.tiers.staging import Staging
 
 _STAGING_SECONDS = 600.0
 """Staging is held only by the inner tier's calls, so a wait for it ends when they do."""
+
+
+class _Decoding(Protocol):
+    """What sealing needs of a tier besides `Tier`: its caller says how a record is verified."""
+
+    def read(self, ref: Ref, buffer: Bytes, decode: Decoder) -> tuple[Header, Bytes]: ...
 
 
 class SealedTier:
@@ -31,6 +38,9 @@ class SealedTier:
         self.is_shared, self.keeps_metadata = inner.is_shared, inner.keeps_metadata
         self._cipher = cipher
         self._reads, self._writes = Staging(Pinning()), Staging(Pinning())
+        cores = len(os.sched_getaffinity(0))
+        self._sealing, self._opening = threading.Semaphore(cores), threading.Semaphore(cores)
+        """With more records in the cipher than cores, all would end together, and the storage would idle until then."""
 
     @property
     def is_degraded(self) -> bool:
@@ -40,8 +50,12 @@ class SealedTier:
         return self.inner.locate(list(map(self._blind_run, runs)))
 
     def read(self, ref: Ref, buffer: Bytes) -> tuple[Header, Bytes]:
+        def decode(record: Bytes) -> tuple[Header, Bytes]:
+            with self._opening:
+                return self._cipher.decode(record, buffer)
+
         with _borrow(self._reads, len(buffer)) as sealed:
-            header, chunk = self.inner.read(ref, sealed, partial(self._cipher.decode, into=buffer))
+            header, chunk = cast("_Decoding", self.inner).read(ref, sealed, decode)
         return self._cipher.unblind(header), chunk
 
     def refresh(self, chunks: Sequence[Header], use: Use | None = None) -> list[Any]:
@@ -49,7 +63,9 @@ class SealedTier:
 
     def write(self, header: Header, payload: Bytes, score: Any) -> Written:
         with _borrow(self._writes, len(payload)) as sealed:
-            return self.inner.write(self._cipher.seal(header, payload, sealed), sealed, score)
+            with self._sealing:
+                header = self._cipher.seal(header, payload, sealed)
+            return self.inner.write(header, sealed, score)
 
     def recall(self, name: str) -> str | None:
         text = cast("MetadataTier", self.inner).recall(self._cipher.blind_name(name))
