@@ -13,6 +13,7 @@ import resource
 import shlex
 import shutil
 import sqlite3
+import stat
 import subprocess
 import sys
 import tempfile
@@ -32,6 +33,7 @@ from kvkeep.operations.scanning import record_names
 from kvkeep.settings import MIN_DISK_SIZE, Settings, load_settings
 from kvkeep.tiers.disk.drives import survey
 from kvkeep.tiers.disk.folder import Folder
+from kvkeep.tiers.sealed.opening import open_cipher
 
 if TYPE_CHECKING:
     from kvkeep.host.memory import Pinner
@@ -63,6 +65,7 @@ def doctor(**settings: Any) -> list[Finding]:
         _copier(chosen.copier, "cuda" if has_gpu else "cpu"),
         *_disks(chosen),
         *_pool(chosen),
+        *_encryption(chosen),
         *_versions(),
     ]
 
@@ -254,14 +257,41 @@ def _pool(settings: Settings) -> Iterator[Finding]:
             yield Finding("pool", "warning", f"{detail}.", fix)
 
 
+def _encryption(settings: Settings) -> Iterator[Finding]:
+    """Check that the key can be used, and that it does not lie open to those whom it should keep out."""
+    if (path := settings.key_file) is None:
+        return
+    try:
+        cipher = open_cipher(settings)
+    except (SettingsError, ModuleNotFoundError) as error:  # Their messages say what to do.
+        yield Finding("key", "problem", "Engines cannot start with this key_file.", str(error))
+        return
+    assert cipher is not None
+    yield Finding("key", "ok", f"All KV that leaves memory is sealed under the key with the id {cipher.key_id}.")
+    if any(path.resolve().is_relative_to(folder.resolve()) for folder in settings.folders):
+        yield Finding("key", "warning", f"{path} lies beside the records that it seals.", "Move it to another folder.")
+    if path.stat().st_mode & stat.S_IROTH:
+        fix = f"Run: chmod o= {shlex.quote(str(path))}; in Kubernetes, give the secret a defaultMode of 0440."
+        yield Finding("key", "warning", f"Other users may read {path}.", fix)
+
+
 def _versions() -> Iterator[Finding]:
     """Check the installed packages by their metadata."""
     own = f"kvkeep {_installed('kvkeep') or 'from source'}"
     yield Finding("versions", "ok", f"{own}, Python {platform.python_version()}, SQLite {sqlite3.sqlite_version}.")
     for extra, needs in _extras().items():
         yield _extra(extra, needs)
+    if len(builds := sorted({*_mooncake_builds()})) > 1:
+        fix = f"Uninstall all of them, and install the one for this host: pip uninstall {' '.join(builds)}"
+        yield Finding("mooncake", "warning", f"{' and '.join(builds)} overwrite each other's files.", fix)
     if version := _installed("vllm"):
         yield _vllm(version)
+
+
+def _mooncake_builds() -> Iterator[str]:
+    for package in metadata.distributions():
+        if (name := (package.name or "").lower().replace("_", "-")).startswith("mooncake-transfer-engine"):
+            yield name
 
 
 def _vllm(version: str) -> Finding:
