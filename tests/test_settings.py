@@ -1,4 +1,6 @@
+import math
 from pathlib import Path
+from urllib.parse import quote
 
 import pytest
 
@@ -96,6 +98,7 @@ def test_an_environment_file_from_windows_reads_as_a_clean_one(monkeypatch):
 )
 def test_durations_read_as_people_type_them(typed, seconds):
     assert load_settings(timeout=typed).timeout == Hints(keep_for=typed).keep_for == seconds
+    assert load_settings(pool=f"valkey://host?ttl={quote(str(typed))}").pool.options["ttl"] == math.ceil(seconds)
 
 
 @pytest.mark.parametrize("typed", ["8d", "-1s", "soon", "1y", "inf", "1s" * 50])
@@ -110,6 +113,11 @@ def test_the_variables_of_a_kubernetes_service_are_no_settings(monkeypatch, serv
     for name in ("SERVICE_HOST", "SERVICE_PORT", "SERVICE_PORT_HTTP", "PORT", "PORT_6379_TCP", "PORT_6379_TCP_ADDR"):
         monkeypatch.setenv(f"{service}_{name}", "6379")
     assert load_settings() == usual
+
+
+def test_only_vllm_takes_kv_shards():
+    with pytest.raises(SettingsError, match="kv_shards: only vLLM"):
+        Store(kv_shards=2)
 
 
 def test_explicit_values_beat_variables(monkeypatch):

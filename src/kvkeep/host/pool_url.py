@@ -1,6 +1,7 @@
 """Parse the `pool` setting. No message repeats any of its text, since a mistyped URL can have its password anywhere."""
 
 import difflib
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -9,13 +10,13 @@ from urllib.parse import parse_qsl, quote, unquote, unquote_to_bytes, urlsplit
 
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 
+from kvkeep.core.durations import parse_duration
 from kvkeep.host.sizes import parse_size
 
 _PORTS = {"valkey": 6379, "valkeys": 6379, "redis": 6379, "rediss": 6379, "mooncake": 50051}
 OBJECT_SCHEMES = "s3", "file"
 _ADDRESS = re.compile(r"(?:\[([0-9a-f:.]+)\]|(\w[\w-]{0,62}(?:\.\w[\w-]{0,62})*\.?))(?::(\d{1,5}))?", re.ASCII | re.I)
 """`urlsplit` reads one server only, does not check its name, and refuses an IPv4 address in brackets."""
-_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 class Address(NamedTuple):
@@ -59,8 +60,8 @@ class PoolUrl:
 
 
 def _seconds(text: str) -> int:
-    match = re.fullmatch(r"([0-9]{1,9})([smhd]?)", text)
-    return int(match[1]) * _SECONDS[match[2]] if match else 0
+    seconds = parse_duration(text)
+    return math.ceil(seconds) if 0 < seconds < 1e14 else 0
 
 
 _Path = Annotated[str | None, Field(pattern=r"^[^\x00]+$", description="a file's path")]

@@ -21,7 +21,7 @@ from kvkeep.core.lease import Lease
 from kvkeep.core.placement import Span
 from kvkeep.core.stages import stage_of
 from kvkeep.devices.base import Fence, using
-from kvkeep.errors import explaining_extras
+from kvkeep.errors import SettingsError, explaining_extras
 from kvkeep.host.interrupts import uninterrupted
 from kvkeep.host.limits import local_processes
 from kvkeep.settings import load_settings
@@ -45,6 +45,8 @@ class Store(Closing):
 
     def __init__(self, **settings: Any) -> None:
         self.settings = chosen = load_settings(**settings)
+        if chosen.kv_shards is not None:
+            raise SettingsError("kv_shards: only vLLM's connector can cut records by KV heads. Example: off")
         if chosen.copier == "kernel":
             with explaining_extras():
                 from kvkeep.devices.copiers import require_kernel
