@@ -12,7 +12,7 @@ from kvkeep import operations, planner
 from kvkeep.cli.app import app
 from kvkeep.engine.engine import Completion, EngineStats
 from kvkeep.integrations.transformers.attachment import Attachment
-from kvkeep.integrations.transformers.call import Report
+from kvkeep.integrations.transformers.reports import AttachmentStats, Report
 from kvkeep.operations.diagnosis import Finding
 from kvkeep.operations.maintenance import Cleared, Damage, Kept, Status, Verification
 from kvkeep.paged.scheduler import Request, Work
@@ -23,7 +23,7 @@ from kvkeep.store.tickets import Load, Save
 
 PINNED = Path(__file__).with_name("interface.txt")
 RESULTS = (
-    *(Attachment, Report, Completion, Stats, EngineStats, Latency),
+    *(Attachment, Report, Completion, Stats, AttachmentStats, EngineStats, Latency),
     *(Sequence, Request, Work, Load, Save),
     *(Status, Kept, Verification, Damage, Cleared, Finding),
 )

@@ -1,6 +1,7 @@
 """Tiny models with random weights, and ways to compare runs of them."""
 
 import contextlib
+import inspect
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -136,3 +137,8 @@ def assert_as_cold(out, cold, tolerance=2e-4):
 def cache_of(out):
     """The cache in an output, under the name that this version of transformers gives it."""
     return next(out[name] for name in ("cache", "past_key_values") if name in out)
+
+
+def cache_name(model):
+    """The keyword under which a model takes its cache."""
+    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import itertools
 import os
 import pickle
 import threading
@@ -56,6 +57,15 @@ def test_a_copy_of_an_attached_model_runs_on_its_own_weights(duplicate):
         assert_as_cold(generate(twin, PROMPT), generate(tiny(seed=1), PROMPT))
         with kvkeep.attach(twin, disk="off"):
             assert [generate(twin, PROMPT).prefilled for _ in range(2)] == [100, 4]
+
+
+@torch.no_grad()
+def test_a_replica_for_data_parallel_runs_its_own_modules():
+    model = tiny()
+    with kvkeep.attach(model, disk="off"):
+        replica = model._replicate_for_data_parallel()
+        replica.lm_head = torch.nn.Identity()
+        assert replica(PROMPT, logits_to_keep=1).logits.shape == (1, 1, 32)
 
 
 def test_an_attachment_keeps_neither_the_model_nor_a_cache_alive():
@@ -233,6 +243,26 @@ def test_a_load_that_stalls_is_recomputed(disk, monkeypatch, owner, name):
             out = generate(model, PROMPT)
     assert out.prefilled == 100
     assert_as_cold(out, cold)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
+@pytest.mark.parametrize(("value", "bad_pass", "sound"), [(torch.nan, 0, 0), (torch.inf, 0, 0), (torch.nan, 6, 96)])
+def test_kv_that_is_not_finite_is_never_kept(family, value, bad_pass, sound, disk):
+    def spoil(_, __, output):
+        is_late = output.shape[1] == 1 and next(steps) == bad_pass
+        return output * value if is_late or not bad_pass else output
+
+    model, steps = tiny(family), itertools.count(1)
+    with kvkeep.attach(model, disk=disk, chunk_tokens=32) as kept:
+        hook = model.model.layers[0].mlp.register_forward_hook(spoil)
+        turn = generate(model, PROMPT, new=20).sequences
+        hook.remove()
+        kept.flush()
+        assert kept.stats().dropped_saves["not_finite"]
+    with kvkeep.attach(model, disk=disk, chunk_tokens=32):
+        out = generate(model, turn)
+    assert out.prefilled == 120 - sound
+    assert_as_cold(out, generate(model, turn))
 
 
 def test_saves_are_dropped_while_earlier_calls_keep_too_much_memory(monkeypatch):

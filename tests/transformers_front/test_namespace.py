@@ -2,11 +2,12 @@
 
 import pytest
 import torch
-from peft import LoraConfig, PeftModel, PromptTuningConfig, get_peft_model
+from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
 import kvkeep
-from kvkeep.integrations.transformers import weights
+from kvkeep.integrations.transformers import probe, weights
+from kvkeep.integrations.transformers.identity import Identity
 from tests.support.models import assert_as_cold, counting, generate, text, tiny
 
 PROMPT = text(50)
@@ -69,6 +70,53 @@ def test_a_change_between_two_calls_misses_once(change):
         out = generate(model, PROMPT)
         assert [kept.last.cached_tokens, cached(kept, model)] == [0, 48]
     assert_as_cold(out, generate(model, PROMPT))
+
+
+@pytest.mark.parametrize("field", ["pad_token_id", "eos_token_id", "bos_token_id", "initializer_range"])
+def test_a_field_that_cannot_change_kv_keeps_the_cache_also_across_restarts(field, disk):
+    model, other = tiny(), text(50, 1)
+    with kvkeep.attach(model, disk=disk):
+        generate(model, PROMPT)
+        setattr(model.config, field, 0.5 if field == "initializer_range" else 7)
+        assert [generate(model, ids).prefilled for ids in (PROMPT, other)] == [2, 50]
+    for value in (9, None):
+        model = tiny()
+        setattr(model.config, field, 0.25 if field == "initializer_range" else value)
+        with kvkeep.attach(model, disk=disk):
+            assert [generate(model, ids).prefilled for ids in (PROMPT, other)] == [2, 2]
+
+
+def test_a_cold_start_names_the_field_that_differs_and_a_padding_token_is_none(disk, caplog):
+    for settings in ({}, {"eos_token_id": 5}, {"eos_token_id": 6, "rms_norm_eps": 0.01}):
+        model = tiny(**settings)
+        with kvkeep.attach(model, disk=disk):
+            generate(model, PROMPT)
+    assert caplog.messages == ["LlamaForCausalLM starts cold: config.rms_norm_eps was 1e-06, is 0.01."]
+
+
+def test_the_padding_token_counts_for_a_model_whose_code_reads_it():
+    class Shifted(torch.nn.Identity):
+        def forward(self, hidden):
+            return hidden + config.pad_token_id
+
+    model = tiny()
+    config, model.model.layers[0].input_layernorm = model.config, Shifted()
+    with kvkeep.attach(model, disk="off") as kept:
+        cached(kept, model)
+        config.pad_token_id = 2
+        assert cached(kept, model) == 0
+
+
+def test_the_first_releases_records_hit_when_the_padding_token_is_set_after_an_upgrade(disk, monkeypatch):
+    model = tiny()
+    with monkeypatch.context() as release:  # It kept its verdict under the whole namespace, and listed no aliases.
+        release.setattr(probe, "VERSION", 3)
+        release.setattr(Identity, "family", property(lambda identity: identity.namespace))
+        with kvkeep.attach(model, disk=disk):
+            generate(model, PROMPT)
+    model.config.pad_token_id = model.config.eos_token_id = 5
+    with kvkeep.attach(model, disk=disk) as kept:
+        assert cached(kept, model) == 48
 
 
 def test_autocast_has_its_own_namespace():
@@ -167,15 +215,6 @@ def test_an_adapter_that_is_reloaded_under_its_old_name_misses(tmp_path):
             hits.append(cached(kept, model))
             model.delete_adapter("mine")
     assert hits == [0, 0, 48]
-
-
-def test_adapters_chosen_for_each_row_run_uncached():
-    model = PeftModel(tiny(), lora(), "a").eval()
-    with kvkeep.attach(model, disk="off") as kept:
-        cached(kept, model)
-        out = generate(model, PROMPT, adapter_names=["__base__"])
-        assert "for each row" in kept.last.reason
-    assert_as_cold(out, generate(tiny(), PROMPT))
 
 
 def test_prompt_tuning_runs_uncached():

@@ -1,16 +1,27 @@
 """What cannot be cached safely runs as it would without kvkeep, and says why."""
 
-import inspect
 from functools import partial
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForImageTextToText, AutoModelForSeq2SeqLM, DynamicCache
+from transformers import AutoConfig, AutoModelForSeq2SeqLM, DynamicCache
 from transformers.cache_utils import DYNAMIC_LAYER_TYPE_MAPPING, DynamicLayer
+from transformers.generation import GenerateDecoderOnlyOutput
 
 import kvkeep
 from kvkeep.integrations.transformers import probe
-from tests.support.models import VOCABULARY, assert_as_cold, generate, joined, left_padded, text, tiny
+from kvkeep.store.metadata import Metadata
+from tests.support.models import (
+    VOCABULARY,
+    assert_as_cold,
+    cache_name,
+    counting,
+    generate,
+    joined,
+    left_padded,
+    text,
+    tiny,
+)
 
 PROMPT = text(50)
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
@@ -30,19 +41,28 @@ def assert_uncached(model, reason, ids=PROMPT, options=dict):
 
 
 def own_cache(model):
-    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
-    return {name: DynamicCache(config=model.config)}
+    cache = DynamicCache(config=model.config)
+    for layer in range(3):
+        cache.update(torch.ones(1, 2, 5, 8), torch.ones(1, 2, 5, 8), layer)
+    return {cache_name(model): cache}
+
+
+def own_decoding(model, input_ids, logits_processor, **_):
+    logits = model(input_ids).logits[:, -1].detach()
+    logits_processor(input_ids, logits)
+    return GenerateDecoderOnlyOutput(input_ids, logits=(logits,))
 
 
 CALLS = {
     "cache of its own": own_cache,
     "no cache": lambda _: {"use_cache": False},
-    "static cache": lambda _: {"cache_implementation": "static"},
+    "OddCache": lambda model: {cache_name(model): type("OddCache", (DynamicCache,), {})(config=model.config)},
     "inputs_embeds": lambda model: {"inputs_embeds": model.get_input_embeddings()(PROMPT).detach() * 2},
     "position_ids of its own": lambda _: {"position_ids": torch.arange(50)[None] * 2},
     "more than padding": lambda _: {"attention_mask": (torch.arange(50) != 9).long()[None]},
+    "padded on the right": lambda _: {"attention_mask": (torch.arange(50) != 49).long()[None]},
     "output_hidden_states": lambda _: {"output_hidden_states": True},
-    "prefills of their own": lambda _: {"prompt_lookup_num_tokens": 3},
+    "prefills of their own": lambda _: {"custom_generate": own_decoding},
 }
 
 
@@ -50,33 +70,7 @@ CALLS = {
 def test_calls(reason):
     model = tiny()
     last = assert_uncached(model, reason, options=lambda: CALLS[reason](model))
-    assert last.prompt_tokens == 50 - (reason == "more than padding")
-
-
-def test_an_attached_model_may_draft_for_another():
-    model, draft = tiny(), tiny(seed=1)
-    with kvkeep.attach(draft, disk="off") as kept:
-        out = generate(model, PROMPT, new=8, assistant_model=draft)
-        assert kept.last.reason
-    assert out.sequences.tolist() == generate(model, PROMPT, new=8).sequences.tolist()
-
-
-def test_the_same_text_with_another_image_is_not_cached_and_text_alone_is():
-    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    config = AutoConfig.for_model(
-        "llava",
-        text_config=tiny().config.to_dict(),
-        vision_config={"model_type": "clip_vision_model", "image_size": 8, "patch_size": 4, **vision},
-        image_token_index=2,
-    )
-    model = AutoModelForImageTextToText.from_config(config).eval()
-    ids = joined(PROMPT[:, :10], torch.full((1, 4), 2), PROMPT)
-    images = torch.rand(2, 1, 3, 8, 8)
-    with kvkeep.attach(model, disk="off") as kept:
-        outs = [generate(model, ids, pixel_values=image) for image in images]
-        assert "not part of the key" in kept.last.reason
-        assert [generate(model, PROMPT).prefilled for _ in range(2)] == [50, 2]
-    assert_as_cold(outs[1], generate(model, ids, pixel_values=images[1]))
+    assert last.prompt_tokens == 50 - (reason in ("more than padding", "padded on the right"))
 
 
 @pytest.mark.parametrize(
@@ -196,6 +190,39 @@ def test_a_model_that_padding_changes_is_cached_for_unpadded_calls_only():
     assert_uncached(model, "padding changes", ids, lambda: {"attention_mask": mask})
     with kvkeep.attach(model, disk="off"):
         assert [generate(model, PROMPT).prefilled for _ in range(2)] == [50, 2]
+
+
+LLAMA_4 = {"head_dim": 8, "intermediate_size_mlp": 48, "num_local_experts": 2, "no_rope_layer_interval": 2}
+
+
+@DTYPES
+def test_padding_that_matters_only_from_a_length_in_the_configuration(dtype):
+    model = tiny("llama4_text", dtype, floor_scale=64, attention_chunk_size=1024, **LLAMA_4)
+    ids, mask = left_padded(text(100, 1), text(70, 2))
+    assert_uncached(model, "beyond 63 columns, padding changes", ids, lambda: {"attention_mask": mask})
+    short, mask = left_padded(PROMPT, text(20, 2))
+    with kvkeep.attach(model, disk="off") as kept:
+        turn = generate(model, short, new=50, attention_mask=mask, suppress_tokens=[0]).sequences[1:, 30:]
+        assert kept.last.reason is None
+        out = generate(model, turn)
+        assert kept.last.cached_tokens == 32  # Its later tokens were computed in columns past the limit.
+    if dtype == torch.float32:
+        assert_as_cold(out, generate(model, turn))
+
+
+def test_the_probe_reaches_a_length_that_is_too_far_to_prefill():
+    model = tiny("llama4_text", floor_scale=500_000, max_position_embeddings=1 << 20, **LLAMA_4)
+    with counting(model) as passes:
+        verdict = probe.Prober(Metadata([], 1)).check(model)[2]
+    assert (verdict.padding_limit, verdict.resume_limit) == (499_999, None)
+    assert sum(passes) < 20_000
+
+
+def test_resuming_that_differs_only_from_a_length_in_the_configuration():
+    model = tiny(long_from=64)
+    forward = model.model.rotary_emb.forward
+    model.model.rotary_emb.forward = lambda x, position_ids: forward(x, position_ids / (1 + (position_ids.max() >= 64)))
+    assert_uncached(model, "beyond 63 tokens, a resumed prefill differs", joined(PROMPT, PROMPT))
 
 
 def test_an_encoder_decoder_model_and_the_single_warning(caplog):

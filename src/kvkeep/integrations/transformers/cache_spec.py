@@ -98,6 +98,11 @@ class CacheSpec(_Frozen):
         windows = dict.fromkeys(layer.window for layer in self.attention)
         return [[layer for layer in self.attention if layer.window == window] for window in windows]
 
+    @property
+    def keeps_every_token(self) -> bool:
+        """Whether a cache can also be resumed at any earlier length."""
+        return not self.states and not any(layer.window for layer in self.attention)
+
     @cached_property
     def layout(self) -> Layout:
         groups = []
@@ -110,11 +115,12 @@ class CacheSpec(_Frozen):
         return Layout(tuple(groups))
 
     def create_states(self, cache: Any, rows: int) -> None:
-        """Give an empty cache its state tensors, to be filled from a hit."""
+        """Give an empty cache the state tensors that it lacks, to be filled from a hit."""
         for state in self.states:
             spec = state.tensor
             like = torch.empty((rows, *spec.shape), dtype=spec.dtype, device=spec.device)
-            cache.layers[state.layer].lazy_initialization(**{f"{state.kind}_states": like}, state_idx=state.slot)
+            if getattr(cache.layers[state.layer], f"{state.kind}_states").get(state.slot) is None:
+                cache.layers[state.layer].lazy_initialization(**{f"{state.kind}_states": like}, state_idx=state.slot)
 
     def resume_states(self, cache: Any, length: int) -> None:
         """Tell a cache's recurrent layers that their states stand for `length` tokens."""

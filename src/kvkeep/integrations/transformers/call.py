@@ -1,125 +1,189 @@
-"""One call of `generate`: its prefill, its reply, and the report on it."""
+"""One call of an attached model: its options, its cached prefill, and the report on it."""
 
+import contextlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from kvkeep.core.hints import Hints
-from kvkeep.core.keys import Keys
+from kvkeep.core.hints import Hints, read_hints
+from kvkeep.core.keys import Keys, check_text
 from kvkeep.errors import UnsupportedError
+from kvkeep.integrations.transformers.aliases import Aliases
 from kvkeep.integrations.transformers.cache_spec import CacheSpec
+from kvkeep.integrations.transformers.compiling import uncompiled
+from kvkeep.integrations.transformers.handover import blank_for
 from kvkeep.integrations.transformers.identity import Identity
 from kvkeep.integrations.transformers.kv_buffer import Allocate
-from kvkeep.integrations.transformers.model_inputs import CACHE_NAMES, Batch
+from kvkeep.integrations.transformers.managed_cache import ManagedCache
+from kvkeep.integrations.transformers.model_inputs import Batch
 from kvkeep.integrations.transformers.prefill import Prefill
-from kvkeep.integrations.transformers.probe import Verdict
-from kvkeep.integrations.transformers.saver import SPARE_TOKENS, DistinctPrompt, ReplyTracker, Saver
+from kvkeep.integrations.transformers.probe import Prober, Verdict
+from kvkeep.integrations.transformers.prompts import DistinctPrompt, distinct_prompts
+from kvkeep.integrations.transformers.reports import Report, Reports
+from kvkeep.integrations.transformers.saver import Saver
+from kvkeep.store.store import Store
 from kvkeep.tiers.registry import TIERS
 
 
-@dataclass(frozen=True)
-class Report:
-    """What kvkeep did for a call. Counts are sums over its prompts, without padding and before beams repeat them."""
+@dataclass
+class Shared:
+    """What all calls of one attachment use. `salt` and `hints` are for those that give none."""
 
-    prompt_tokens: int = 0
-    cached_tokens: int = 0
-    tier: str | None = None
-    """Where the cached tokens came from: "ram", "disk", "pool", or several, as in "ram+disk"."""
-    reason: str | None = None
-    """Why the call ran without kvkeep, if it did."""
-    miss: str | None = None
-    """Why less was reused than could have been, for the prompt that had the most to compute."""
+    store: Store
+    prober: Prober
+    aliases: Aliases
+    reports: Reports
+    memory: Allocate
+    salt: str | bytes
+    hints: Hints
+    returned: set[Saver] = field(default_factory=set)
+
+    def namespaces(self, model: Any, identity: Identity, spec: CacheSpec) -> list[bytes]:
+        """The namespaces in which to look. The store is told what they are made of."""
+        namespaces, fields = self.aliases.namespaces(model, identity), identity.fields
+        for namespace in namespaces:
+            self.store.describe(spec.layout, namespace, _label(model), fields)
+        return namespaces
+
+
+class Checked(NamedTuple):
+    """A model that can be cached, as it is now."""
+
+    identity: Identity
+    spec: CacheSpec
+    verdict: Verdict
+
+
+class Prefilled(NamedTuple):
+    """The result of a prefill. `limit` is the last column whose KV can be saved."""
+
+    cache: ManagedCache
+    prompts: list[DistinctPrompt]
+    outputs: Any
+    limit: int
 
 
 class Call:
-    """The state of one call, from the start of `generate` to its return. `arguments` are its keywords."""
+    """The part that `generate` and a direct call have in common. It takes kvkeep's keywords out of `arguments`."""
 
-    def __init__(
-        self, saver: Saver, memory: Allocate, salt: bytes | str, hints: Hints, arguments: dict[str, Any]
-    ) -> None:
-        self.has_own_cache = any(arguments.get(name) is not None for name in CACHE_NAMES)
-        self.has_prefilled = False
-        self._saver = saver
-        self._memory = memory
-        self._salt = salt
-        self._hints = hints
-        self._reply: ReplyTracker | None = None
+    def __init__(self, shared: Shared, model: Any, arguments: dict[str, Any]) -> None:
+        self.model = model
+        self.saver = Saver(shared.store, shared.returned)
+        self.shared = shared
+        self._salt = check_text("salt", arguments.pop("salt", shared.salt))
+        self._hints = shared.hints if (given := arguments.pop("hints", None)) is None else read_hints(given)
+        self._on_report = arguments.pop("on_report", None)
+        if self._on_report is not None and not callable(self._on_report):
+            raise TypeError(f"on_report must be a function that takes a report, not {self._on_report!r}")
+        self._report = Report()
+
+    def attempt(self, run_cached: Callable[[], Any], count_tokens: Callable[[], int]) -> Any:
+        """The outputs of `run_cached`, or None if the model must run as it would without kvkeep. Either is reported."""
+        try:
+            outputs = run_cached()
+        except UnsupportedError as error:
+            reason = str(error)
+        except (torch.OutOfMemoryError, MemoryError):  # Spare room and whole windows take more than the model would.
+            reason = "there was no memory for a cache that can be saved"
+        else:
+            self._conclude(self._report)
+            return outputs
+        self.ran_uncached(count_tokens(), reason)
+        return None
+
+    def ran_uncached(self, tokens: int, reason: str) -> None:
+        if self.shared.store.is_open:
+            self.shared.store.pass_over(tokens)
+        self.shared.reports.count_uncached(reason)
+        self._conclude(Report(tokens, reason=reason, miss="uncacheable"))
+
+    def check(self, batch: Batch) -> Checked:
+        """Raises UnsupportedError if the model cannot be cached. Rows' adapters share the active one's probe."""
+        if not self.shared.store.is_open:
+            raise UnsupportedError("the process has forked since the model was attached")
+        if batch.images and batch.adapters:
+            raise UnsupportedError("the call has both images and adapter_names")
+        with batch.adapters.choose(None).applied() if batch.adapters else contextlib.nullcontext():
+            return Checked(*self.shared.prober.check(self.model))
 
     def prefill(
         self,
-        model: Any,
-        identity: Identity,
-        spec: CacheSpec,
-        verdict: Verdict,
+        checked: Checked,
         batch: Batch,
-        config: Any,
-        arguments: dict[str, Any],
-        report: Callable[[Report], None],
-    ) -> Any:
-        """Stand in for the model's own prefill. After an UnsupportedError, that can still run."""
-        limit = _length_limit(identity, verdict, batch, config.max_length)
-        label = str(model.name_or_path or type(model).__name__)
-        keys = partial(Keys, salt=self._salt, adapter=batch.variant, model=label, hints=self._hints)
-        distinct: dict[bytes, DistinctPrompt] = {}
-        for row, (tokens, pad) in enumerate(zip(batch.tokens(), batch.pads, strict=True)):
-            if (name := tokens.tobytes()) not in distinct:
-                distinct[name] = DistinctPrompt(keys(spec.layout, identity.namespace, tokens), pad, [])
-            distinct[name].rows.append(row)
-        prompts = list(distinct.values())
+        target: Any,
+        *,
+        longest: int = 0,
+        room: int = 0,
+        step: int | None = None,
+        repeats: int = 1,
+    ) -> Prefilled:
+        """Compute the batch, with room for `room` more columns, up to `longest`. `target` is the model's empty cache.
+
+        After an UnsupportedError, the model can still run its own prefill.
+        """
+        identity, spec, verdict = checked
+        limit = _length_limit(identity, verdict, batch, longest)
+        blank = blank_for(target, self.model.config.get_text_config(decoder=True), spec)
+        adapters = {batch.adapter(row) for row in range(len(batch.pads))}
+        namespaces = {name: self._namespaces(identity, spec, batch, name) for name in adapters}
+        stop = min(batch.columns + room, limit)
+        layered = verdict.reads_in_turn
+        prefill = Prefill(self.model, spec, blank, self.shared.memory, self.saver, stop, step, layered)
+        label = _label(self.model)
+        make_keys = partial(Keys, spec.layout, salt=self._salt, adapter=batch.variant, model=label, hints=self._hints)
+
+        def find(row: int) -> tuple[Keys, int]:
+            tokens, media = batch.tokens[row], batch.media(row)
+            sought = len(tokens) - batch.kept + 1  # A lookup leaves one token to compute.
+            choices = [make_keys(each, tokens[:sought], media=media) for each in namespaces[batch.adapter(row)]]
+            keys, hit = prefill.look_up(choices)
+            keys.extend(tokens[sought : len(tokens) - batch.right_pad(row)])
+            return keys, hit
 
         def total(count: Callable[[DistinctPrompt], int]) -> int:
-            return sum(count(prompt) * len(prompt.rows) for prompt in prompts) // repeats(config)
+            return sum(count(prompt) * len(prompt.rows) for prompt in prompts) // repeats
 
-        blank, stop = arguments[batch.cache_name], min(batch.columns + SPARE_TOKENS, limit)
-        prefill = Prefill(
-            model, spec, blank, self._memory, self._saver, stop, config.prefill_chunk_size, verdict.reads_in_turn
-        )
-        prefill.look_up(prompts)
-        report(Report(total(lambda p: len(p.keys)), total(lambda p: p.hit)))
-        cache, outputs = prefill.run(batch, prompts)
-        tier = "+".join(name for name in TIERS if name in prefill.tiers) or None
-        worst = max(prompts, key=lambda prompt: len(prompt.keys) - prompt.reused)
-        report(Report(total(lambda p: len(p.keys)), total(lambda p: p.reused), tier, miss=worst.keys.miss))
+        prompts = distinct_prompts(batch, find)
+        self.shared.reports.publish(Report(total(lambda p: len(p.keys)), total(lambda p: p.hit)))
+        with uncompiled() if identity.has_compiled_parts else contextlib.nullcontext():
+            cache, outputs = prefill.run(batch, prompts)
+        reused, worst = total(lambda p: p.reused), max(prompts, key=lambda prompt: len(prompt.keys) - prompt.reused)
+        tier = "+".join(name for name in TIERS if reused and name in prefill.tiers) or None
+        self._report = Report(total(lambda p: len(p.keys)), reused, tier, miss=worst.keys.miss)
+        return Prefilled(cache, prompts, outputs, limit)
 
-        arguments[batch.cache_name] = cache.inner
-        pad_token = config._pad_token_tensor
-        self._reply = ReplyTracker(cache, prompts, self._saver, limit, None if pad_token is None else int(pad_token))
-        return outputs
+    def _namespaces(self, identity: Identity, spec: CacheSpec, batch: Batch, adapter: str | None) -> list[bytes]:
+        if batch.adapters and adapter is not None:
+            with batch.adapters.choose([adapter]).applied():
+                identity = self.shared.prober.identify(self.model)
+        return self.shared.namespaces(self.model, identity, spec)
 
-    def after_forward(self, arguments: dict[str, Any]) -> None:
-        """Follow the reply. Logits processors may run the model too, but on caches of their own, which are ignored."""
-        if self._reply is not None and any(arguments.get(name) is self._reply.cache.inner for name in CACHE_NAMES):
-            self._reply.step(arguments.get("input_ids"))
-
-    def finish(self, result: object) -> None:
-        """Save what was computed, also after an error or an interrupt, when `result` is None."""
-        try:
-            if self._reply is not None:
-                self._reply.finish(cache_is_returned=not isinstance(result, torch.Tensor | None))
-        finally:
-            self._reply = None
-            self._saver.finish()
+    def _conclude(self, report: Report) -> None:
+        self.shared.reports.publish(report)
+        if self._on_report is not None:
+            self._on_report(report)
 
 
-def repeats(config: Any) -> int:
-    """How many rows `generate` makes of each prompt."""
-    return int(max(config.num_beams or 1, config.num_return_sequences or 1))
+def _label(model: Any) -> str:
+    return str(model.name_or_path or type(model).__name__)
 
 
-def _length_limit(identity: Identity, verdict: Verdict, batch: Batch, max_length: int) -> int:
+def _length_limit(identity: Identity, verdict: Verdict, batch: Batch, longest: int) -> int:
     """The last column whose KV can be saved. Raises UnsupportedError if the prompts themselves cannot be."""
     if any(batch.pads) and verdict.padding_refusal:
         raise UnsupportedError(verdict.padding_refusal)
-    limit = max(max_length - 1, batch.columns)
-    if identity.rope_limit is not None:
-        if batch.columns >= identity.rope_limit:
-            raise UnsupportedError(f"from {identity.rope_limit} tokens on, the model's RoPE depends on the length")
-        limit = min(limit, identity.rope_limit - 1)
-    if verdict.window_limit is not None:
-        if batch.columns > verdict.window_limit:
-            raise UnsupportedError(f"the model may attend beyond its cache's {verdict.window_limit}-token window")
-        limit = min(limit, verdict.window_limit)
-    return limit
+    rope, window = identity.rope_limit, verdict.window_limit
+    resume, padding = verdict.resume_limit, verdict.padding_limit
+    limits = {
+        f"from {rope} tokens on, the model's RoPE depends on the length": rope and rope - 1,
+        f"the model may attend beyond its cache's {window}-token window": window,
+        f"beyond {resume} tokens, a resumed prefill differs from a whole one": resume,
+        f"beyond {padding} columns, padding changes this model's results": padding if any(batch.pads) else None,
+    }
+    for reason, limit in limits.items():
+        if limit is not None and batch.columns > limit:
+            raise UnsupportedError(reason)
+    return min([max(longest, batch.columns), *filter(None, limits.values())])

@@ -1,8 +1,10 @@
 """A model's namespace: a digest of all that decides its KV besides the tokens, as it is at this moment."""
 
+import json
 import sys
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Set
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -12,6 +14,9 @@ from kvkeep.core.keys import digest
 from kvkeep.core.spelling import spell
 from kvkeep.devices.torch import check_device
 from kvkeep.errors import UnsupportedError
+from kvkeep.integrations.transformers.adapters import describe_adapters, is_adapter_layer
+from kvkeep.integrations.transformers.compiling import is_compiled
+from kvkeep.integrations.transformers.unused_fields import unused_fields
 from kvkeep.integrations.transformers.weights import WeightDigests
 
 _IGNORED_SETTINGS = {"_name_or_path", "architectures", "dtype", "transformers_version", "use_cache"}
@@ -22,24 +27,51 @@ _IGNORED_SETTINGS = {"_name_or_path", "architectures", "dtype", "transformers_ve
 class Identity:
     """A model's namespace, and the device of each of its tensors."""
 
-    namespace: bytes
+    setup: dict[str, Any] = field(repr=False)
+    modules: str = field(repr=False)
+    contents: bytes = field(repr=False)
+    unused_fields: frozenset[str] = field(repr=False)
+    """The fields of its configuration that cannot change KV."""
+    dtype: torch.dtype
+    has_compiled_parts: bool
     devices: tuple[torch.device, ...]
     rope_limit: int | None
     """From this length on, the model rescales its positions, so KV depends on what follows it."""
 
+    @cached_property
+    def namespace(self) -> bytes:
+        return self._digest(_IGNORED_SETTINGS)
+
+    @cached_property
+    def family(self) -> bytes:
+        """A digest that is the same for the namespaces that differ only in unused fields."""
+        return self._digest(_IGNORED_SETTINGS | self.unused_fields)
+
     @property
     def name(self) -> str:
-        """A digest of the namespace and the devices, under which the probe's verdict is kept."""
-        return digest(self.namespace, *map(str, self.devices)).hex()
+        """A digest of the family and the devices, under which the probe's verdict is kept."""
+        return digest(self.family, *map(str, self.devices)).hex()
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        """What decides the model's KV, in plain values and under names for people."""
+        return {
+            "KV dtype": str(self.dtype).removeprefix("torch."),
+            "weights": digest(self.contents).hex()[:16],
+            "modules": digest(self.modules).hex()[:16],
+            **json.loads(spell(self.setup, _IGNORED_SETTINGS | self.unused_fields)),
+        }
+
+    def _digest(self, omit: Set[str]) -> bytes:
+        return digest("transformers 1", spell(self.setup, omit), self.modules, self.contents)
 
 
 def identify(model: Any, weights: WeightDigests) -> Identity:
     """Runs before every call. Whatever changes the digest's input makes all stored records miss."""
     rope_limit = min(_rope_limits(model.config.get_text_config(decoder=True)), default=None)
-    facts: list[str] = []
-    tensors: list[torch.Tensor] = []
-    _describe(model, "", None, bool(rope_limit), facts, tensors)
-    placement = [tensor.device for tensor in tensors]
+    parts = _Parts()
+    _describe(model, "", None, bool(rope_limit), parts)
+    placement = tuple(tensor.device for tensor in parts.tensors)
     kinds = sorted({device.type for device in set(placement)})
     setup = {
         "transformers": transformers.__version__,
@@ -50,9 +82,9 @@ def identify(model: Any, weights: WeightDigests) -> Identity:
             kind: str(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else "" for kind in kinds
         },
     }
-    contents = b"".join(weights.digests(tensors))
-    namespace = digest("transformers 1", spell(setup, _IGNORED_SETTINGS), "\n".join(facts), contents)
-    return Identity(namespace, tuple(placement), rope_limit)
+    contents, unused = b"".join(weights.digests(parts.tensors)), unused_fields(frozenset(parts.kinds))
+    modules = "\n".join(parts.facts)
+    return Identity(setup, modules, contents, unused, model.dtype, parts.any_compiled, placement, rope_limit)
 
 
 def generating_part(model: object, caller: str) -> Any:
@@ -70,46 +102,32 @@ def context_length(config: Any) -> int:
     return next((length for name in fields if (length := getattr(config, name, None) or 0) > 0), sys.maxsize)
 
 
-def _describe(
-    module: Any, path: str, only: set[str] | None, rescales: bool, facts: list[str], tensors: list[torch.Tensor]
-) -> None:
-    """Add a module and its children, or `only` those, to both lists. Adapters that are not in use are left out."""
-    is_adapted = _is_adapter_layer(module)
-    state = _adapter_state(path, module) if is_adapted else ""
-    facts.append(f"{path} {type(module).__name__} {module.training} {state}")
+@dataclass
+class _Parts:
+    """What a model is made of: a line for each module and tensor, the tensors, and the classes of the modules."""
+
+    facts: list[str] = field(default_factory=list)
+    tensors: list[torch.Tensor] = field(default_factory=list)
+    kinds: set[type] = field(default_factory=set)
+    any_compiled: bool = False
+
+
+def _describe(module: Any, path: str, only: set[str] | None, rescales: bool, parts: _Parts) -> None:
+    """Add a module and its children, or `only` those, to `parts`. Adapters that are not in use are left out."""
+    in_use, state = describe_adapters(path, module) if is_adapter_layer(module) else (None, "")
+    parts.kinds.add(type(module))
+    parts.any_compiled |= is_compiled(module)
+    parts.facts.append(f"{path} {type(module).__name__} {module.training} {state}")
     for name, tensor in (*module._parameters.items(), *module._buffers.items()):
         # RoPE that rescales with the length rewrites this buffer as it runs; the configuration decides its first value.
         if tensor is not None and not (rescales and name.endswith("inv_freq") and "original" not in name):
             _check_readable(f"{path}.{name}"[1:], tensor)
-            facts.append(name)
-            tensors.append(tensor)
+            parts.facts.append(name)
+            parts.tensors.append(tensor)
     for name, child in module._modules.items():
         if child is not None and (only is None or name in only):
-            in_use = _adapters_in_use(module) if is_adapted and isinstance(child, torch.nn.ModuleDict) else None
-            _describe(child, f"{path}.{name}", in_use, rescales, facts, tensors)
-
-
-def _is_adapter_layer(module: Any) -> bool:
-    return hasattr(type(module), "disable_adapters") and hasattr(type(module), "adapter_layer_names")
-
-
-def _adapters_in_use(layer: Any) -> set[str]:
-    return {*(() if layer.disable_adapters else layer.active_adapters), *getattr(layer, "merged_adapters", ())}
-
-
-def _adapter_state(path: str, module: Any) -> str:
-    """The switches and the plain per-adapter settings, such as the scaling, of one of PEFT's layers."""
-    if module._forward_pre_hooks:
-        raise UnsupportedError(f"the adapter of {path[1:]} is chosen for each row or token")
-    in_use = sorted(_adapters_in_use(module))
-    settings = {
-        field: [value.get(name) for name in in_use]
-        for field, value in sorted(vars(module).items())
-        if type(value) is dict
-        and not field.startswith("_")
-        and all(isinstance(v, int | float | str) for v in value.values())
-    }
-    return repr((module.disable_adapters, module.active_adapters, getattr(module, "merged_adapters", ()), settings))
+            adapters = in_use if isinstance(child, torch.nn.ModuleDict) else None
+            _describe(child, f"{path}.{name}", adapters, rescales, parts)
 
 
 def _check_readable(name: str, tensor: torch.Tensor) -> None:

@@ -35,7 +35,8 @@ class KVBuffer:
         self, layers: Sequence[AttentionLayer], cache: Any, rows: int, start: int, stop: int, memory: Allocate
     ) -> None:
         self.layers = layers
-        self.window = layers[0].window
+        self.window = getattr(cache.layers[layers[0].layer], "sliding_window", None)
+        """None also if attention has a window, but the cache keeps what has left it."""
         self.start = self.floor = start
         self.stop = stop
         self._rows = rows
@@ -72,10 +73,10 @@ class KVBuffer:
         for at in range(len(self.layers)):
             self._expose(at, length)
 
-    def grow(self, length: int, stop: int) -> None:
-        """Move to new storage that reaches column `stop`. A save in flight keeps the old storage."""
+    def grow(self, length: int, stop: int, start: int = 0) -> None:
+        """Move to new storage from column `start` at the earliest to `stop`. A save in flight keeps the old storage."""
         # A window also keeps the tokens that the last page boundary needs.
-        first = max(first_attended(self.window, length - PAGE_TOKENS), self.start)
+        first = max(first_attended(self.window, length - PAGE_TOKENS), self.start, start)
         old_start, self.start, self.floor, self.stop = self.start, first, max(self.floor, first), stop
         for at, pair in enumerate(self._allocate(stop - first)):
             for new, old in zip(pair, self._pairs[at], strict=True):
@@ -121,7 +122,7 @@ class KVBuffer:
         return (tensor for pair in self._pairs for tensor in pair)
 
     def _view(self, at: int, first: int, stop: int) -> _Pair:
-        keys, values = self._pairs[at]
+        (keys, values), first = self._pairs[at], max(first, self.start)
         return keys.narrow(2, first - self.start, stop - first), values.narrow(2, first - self.start, stop - first)
 
     def _expose(self, at: int, length: int, views: _Pair | None = None) -> None:

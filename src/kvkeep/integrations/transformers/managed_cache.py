@@ -9,6 +9,7 @@ import torch
 from kvkeep.core.placement import Span
 from kvkeep.devices.torch import TorchDevice
 from kvkeep.host.memory import allocate
+from kvkeep.integrations.checked_device import CheckedDevice
 from kvkeep.integrations.transformers.cache_spec import PAGE_TOKENS, CacheSpec
 from kvkeep.integrations.transformers.kv_buffer import Allocate, KVBuffer
 
@@ -44,11 +45,12 @@ class ManagedCache:
         self.on_reorder: Callable[[torch.Tensor], None] | None = None
         self.before_layer: Callable[[int, int], None] | None = None
         """Called with a layer's group and its last segment, before that layer is read."""
-        self._rows = rows
+        self.rows = rows
         self._copier = copier
         self.buffers: list[KVBuffer] = []
         for layers, group in zip(spec.attention_groups, spec.layout.groups, strict=False):
-            start = group.needed(resume_at)[0].start * PAGE_TOKENS if resume_at else 0
+            slides = hasattr(blank.layers[layers[0].layer], "sliding_window")
+            start = group.needed(resume_at)[0].start * PAGE_TOKENS if resume_at and slides else 0
             self.buffers.append(KVBuffer(layers, self.inner, rows, start, stop, memory))
         self._positions = {
             layer.layer: (group, at)
@@ -93,16 +95,24 @@ class ManagedCache:
             buffer.resume(length)
         self.spec.resume_states(self.inner, length)
 
-    def take_row(self, rows: Sequence[int], source: "ManagedCache", pad: int) -> None:
-        """Fill `rows` from a cache with one unpadded row."""
+    def take_row(self, rows: Sequence[int], source: "ManagedCache", pad: int, stop: int) -> None:
+        """Fill `rows` up to column `stop` from a cache with one unpadded row."""
         for ours, theirs in zip(self.buffers, source.buffers, strict=True):
-            ours.take_row(rows, theirs, pad, source.length + pad)
+            ours.take_row(rows, theirs, pad, stop)
         for state in self.spec.states:
             state.of(self.inner)[list(rows)] = state.of(source.inner)
 
-    def checkpoint(self, row: int, length: int) -> Checkpoint:
-        """Capture a row that has `length` tokens now. States change in place, so they are copied."""
-        return Checkpoint(length, [state.of(self.inner)[row : row + 1].clone() for state in self.spec.states])
+    def checkpoint(self, row: int, length: int, cache: Any = None) -> Checkpoint:
+        """Capture a row that has `length` tokens now, here or in `cache`. States change in place: they are copied."""
+        cache = self.inner if cache is None else cache
+        return Checkpoint(length, [state.of(cache)[row : row + 1].clone() for state in self.spec.states])
+
+    def is_finite(self) -> bool:
+        """Whether all that a resumed pass would read is free of NaN and infinity."""
+        layers = [self.inner.layers[index] for index in self._positions]
+        tensors = [tensor for layer in layers for tensor in (layer.keys, layer.values)]
+        tensors += [state.of(self.inner) for state in self.spec.states]
+        return all(torch.stack(tensor.aminmax()).isfinite().all() for tensor in tensors if tensor.numel())
 
     def load_targets(self, length: int) -> tuple[TorchDevice, list[Span]]:
         """Where a load must put what the only row needs at `length`."""
@@ -122,10 +132,10 @@ class ManagedCache:
         if checkpoint.states:
             tensors[len(self.buffers)] = checkpoint.states
             spans.append(Span(len(self.buffers), checkpoint.length // PAGE_TOKENS - 1, range(1)))
-        return TorchDevice(self.spec.layout, tensors, copier=self._copier), spans
+        return CheckedDevice(self.spec.layout, tensors, copier=self._copier), spans
 
     def size(self) -> int:
-        return sum(buffer.size() for buffer in self.buffers) + self._rows * sum(s.tensor.size for s in self.spec.states)
+        return sum(buffer.size() for buffer in self.buffers) + self.rows * sum(s.tensor.size for s in self.spec.states)
 
     def _update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, layer_idx: int, *args: Any, **kwargs: Any

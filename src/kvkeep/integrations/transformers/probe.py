@@ -11,13 +11,16 @@ from transformers import DynamicCache
 
 from kvkeep.errors import UnsupportedError
 from kvkeep.integrations.transformers.cache_spec import PAGE_TOKENS, AttentionLayer, CacheSpec, read_cache_spec
-from kvkeep.integrations.transformers.identity import Identity, identify
+from kvkeep.integrations.transformers.compiling import uncompiled
+from kvkeep.integrations.transformers.identity import Identity, context_length, identify
+from kvkeep.integrations.transformers.long_trials import LongTrials, random_tokens
 from kvkeep.integrations.transformers.managed_cache import ManagedCache
 from kvkeep.integrations.transformers.model_inputs import Batch, make_batch
+from kvkeep.integrations.transformers.readings import Readings, difference, read_attention
 from kvkeep.integrations.transformers.weights import WeightDigests
 from kvkeep.store.metadata import Metadata
 
-VERSION = 3
+VERSION = 4
 """Raise it when the probe gets stricter, so that remembered verdicts lapse."""
 
 _MAX_VERDICTS = 256
@@ -31,8 +34,6 @@ _MARKER_VALUE = 1 << 12
 """Large enough to show among a window of zeros, and small enough for 16 bits."""
 _TOLERANCE = {torch.bfloat16: 0.08, torch.float16: 0.02, torch.float32: 0.002}
 
-_Readings = dict[str, torch.Tensor]
-
 
 class Verdict(BaseModel):
     """The probe's result: a `spec` or a `refusal`. The disk tier stores it as JSON, so its names there must stay."""
@@ -45,6 +46,14 @@ class Verdict(BaseModel):
     """Why padded batches are not cached, though others are."""
     window_limit: int | None = None
     """A window that the cache has but attention ignores. Past it, resuming would see less than a whole prefill."""
+    resume_limit: int | None = None
+    """The length past which a resumed prefill differs from a whole one."""
+    padding_limit: int | None = None
+    """The columns past which padding changes the results."""
+    counts_positions: bool = False
+    """Whether the model, when it is given no positions, counts them from 0 as `generate` does."""
+    shift_limit: int | None = 0
+    """The columns up to which a padded batch has the same logits with and without its positions."""
     reads_in_turn: bool = False
     """Whether no layer's KV is read before that layer has added to it, so that later layers may still be loading."""
 
@@ -58,6 +67,10 @@ class Prober:
         self._verdicts: dict[str, Verdict] = {}
         self._lock = threading.Lock()
 
+    def identify(self, model: Any) -> Identity:
+        with self._lock:
+            return identify(model, self._weights)
+
     def check(self, model: Any) -> tuple[Identity, CacheSpec, Verdict]:
         """Identify the model as it is now. Raises UnsupportedError with the reason if it cannot be cached."""
         if getattr(model.prepare_inputs_for_generation, "__self__", None) is not model:
@@ -65,7 +78,7 @@ class Prober:
         with self._lock:
             identity = identify(model, self._weights)
             name = f"probe {VERSION} {identity.name}"
-            verdict = self._verdicts.pop(name, None) or self._recall_or_probe(model, name)
+            verdict = self._verdicts.pop(name, None) or self._recall_or_probe(model, name, identity)
             self._verdicts[name] = verdict
             if len(self._verdicts) > _MAX_VERDICTS:
                 del self._verdicts[next(iter(self._verdicts))]
@@ -73,11 +86,11 @@ class Prober:
             raise UnsupportedError(verdict.refusal)
         return identity, verdict.spec, verdict
 
-    def _recall_or_probe(self, model: Any, name: str) -> Verdict:
+    def _recall_or_probe(self, model: Any, name: str, identity: Identity) -> Verdict:
         if text := self._metadata.recall(name):
             return Verdict.model_validate_json(text)
         try:
-            verdict = _probe(model)
+            verdict = _probe(model, identity)
         except (torch.OutOfMemoryError, MemoryError):
             raise UnsupportedError("there was no memory to probe the model") from None
         except Exception as error:  # The model's code can raise anything. The cause may pass, so this is not stored.
@@ -86,19 +99,35 @@ class Prober:
         return verdict
 
 
-def _probe(model: Any) -> Verdict:
+def _probe(model: Any, identity: Identity) -> Verdict:
     """Run the trials. This uses up no random numbers, and none of a compiled model's recompilations."""
-    with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+    with torch.no_grad(), uncompiled():
         try:
             _check_declarations(model)
             verdicts = []
             for seed in range(_TRIES):
-                verdicts.append(_Trial(model, seed).verdict())
+                verdicts.append((trial := _Trial(model, seed)).verdict())
                 if verdicts[-1].spec and not verdicts[-1].padding_refusal:
                     break
-            return next((verdict for verdict in reversed(verdicts) if verdict.spec), verdicts[0])
+            verdict = next((verdict for verdict in reversed(verdicts) if verdict.spec), verdicts[0])
+            return _with_limits(model, identity, verdict, trial.tolerance)
         except UnsupportedError as error:
             return Verdict(refusal=str(error))
+
+
+def _with_limits(model: Any, identity: Identity, verdict: Verdict, tolerance: float) -> Verdict:
+    """Add what the trials at the configuration's lengths find."""
+    if verdict.spec is None:
+        return verdict
+    context = context_length(model.config.get_text_config(decoder=True))
+    context = min(filter(None, [context, identity.rope_limit and identity.rope_limit - 1, verdict.window_limit]))
+    trials = LongTrials(model, verdict.spec, tolerance, context, _TRIES)
+    limits = {"resume_limit": trials.limit(trials.check_resuming)}
+    if not verdict.padding_refusal:
+        limits["padding_limit"] = trials.limit(trials.check_padding)
+    if verdict.shift_limit is None:
+        limits["shift_limit"] = trials.limit(trials.check_shifting)
+    return verdict.model_copy(update=limits)
 
 
 def _check_declarations(model: Any) -> None:
@@ -121,11 +150,7 @@ class _Trial:
         self._model = model
         self._config = model.config.get_text_config(decoder=True)
         self._accepted = inspect.signature(type(model).forward).parameters
-        vocabulary = self._config.vocab_size  # Special tokens lie at its ends.
-        generator = torch.Generator("cpu").manual_seed(seed)
-        self._ids = torch.randint(
-            vocabulary // 4, vocabulary // 2, (2, _PAD + _TOKENS), generator=generator, device="cpu"
-        )
+        self._ids = random_tokens(self._config, (2, _PAD + _TOKENS), seed)
 
         random_state, batch = _random_state(model.device), self._batch(self._ids[:1, _PAD:])
         self._whole = self._empty_cache()
@@ -138,7 +163,7 @@ class _Trial:
         self._spec = read_cache_spec(self._whole, _TOKENS)
         self._expected = self._read(self._whole, logits)
         dtypes = {tensor.dtype for tensor in (*self._expected.values(), *model.parameters())}
-        self._tolerance = max(_tolerance(dtype, model.device) for dtype in dtypes)
+        self.tolerance = max(_tolerance(dtype, model.device) for dtype in dtypes)
 
     def verdict(self) -> Verdict:
         batch = self._batch(self._ids[:1, _PAD:])
@@ -153,13 +178,19 @@ class _Trial:
             return Verdict(refusal=f"a step of one token differs from a prefill in {problem}")
         windows = sorted({layer.window for layer in self._spec.attention if layer.window})
         limit = next((window for window in windows if not self._respects_window(window)), None)
+        padding_refusal, counts_positions = self._check_padding(), not self._check_own_positions(0)
         return Verdict(
-            spec=self._spec, padding_refusal=self._check_padding(), window_limit=limit, reads_in_turn=in_turn
+            spec=self._spec,
+            padding_refusal=padding_refusal,
+            window_limit=limit,
+            counts_positions=counts_positions,
+            shift_limit=0 if padding_refusal or not counts_positions or self._check_own_positions(_PAD) else None,
+            reads_in_turn=in_turn,
         )
 
     def _resumed(self, head: ManagedCache) -> ManagedCache:
         cache = ManagedCache(self._spec, self._empty_cache(), 1, PAGE_TOKENS, _TOKENS)
-        cache.take_row([0], head, 0)
+        cache.take_row([0], head, 0, PAGE_TOKENS)
         cache.resume(PAGE_TOKENS)
         return cache
 
@@ -171,16 +202,16 @@ class _Trial:
         for rest in self._ids[:, 1:tokens]:
             cache = self._empty_cache()
             self._batch(torch.cat([self._ids[0, :1], rest])[None]).run(self._model, cache, 0, tokens)
-            firsts.append(self._read_attention(cache, slice(1)))
-        return _difference(firsts[0], firsts[1], self._tolerance / 8)
+            firsts.append(read_attention(self._spec, cache, slice(1)))
+        return difference(firsts[0], firsts[1], self.tolerance / 8)
 
     def _check_single_step(self, batch: Batch) -> str:
         """A reply's KV serves later prompts. States are left out: in 16 bits, a step can round small ones away."""
         cache = self._prefilled(batch, _TOKENS - 1)
         logits = self._run(batch, cache, _TOKENS).logits
         cache.detach()
-        actual = {**self._read_attention(cache.inner, slice(-_TAIL, None)), "the logits": logits[0, -1]}
-        return _difference({name: self._expected[name] for name in actual}, actual, self._tolerance)
+        actual = {**read_attention(self._spec, cache.inner, slice(-_TAIL, None)), "the logits": logits[0, -1]}
+        return difference({name: self._expected[name] for name in actual}, actual, self.tolerance)
 
     def _respects_window(self, window: int) -> bool:
         """Whether attention ignores the tokens before a window. A stray `sliding_window` may cut only the cache."""
@@ -194,7 +225,7 @@ class _Trial:
             )
         except (IndexError, ValueError, TypeError):
             return False
-        return not _difference(plain, marked, self._tolerance)
+        return not difference(plain, marked, self.tolerance)
 
     def _logits_past_window(self, window: int, first_value: int) -> torch.Tensor:
         """The logits of the first token that must not see token 0, on made-up KV that takes one layer's memory."""
@@ -231,10 +262,27 @@ class _Trial:
             return f"a padded batch cannot be resumed ({error})"
         return problem and f"padding changes this model's results, in {problem}"
 
+    def _check_own_positions(self, pad: int) -> str:
+        """A direct call may give no positions. Then most models count the padding too, which rotates only the keys."""
+        batch, cache = self._batch(self._ids[:1, _PAD - pad :], pad), self._empty_cache()
+        if batch.arguments.pop("position_ids", None) is None:
+            return ""
+        try:
+            actual = self._read(cache, batch.run(self._model, cache, 0, batch.columns).logits)
+        except (IndexError, ValueError, TypeError, AttributeError) as error:
+            return str(error)
+        if not pad:
+            return difference(self._expected, actual, self.tolerance)
+        # If positions only rotate, one of the first layer's two tensors has not seen them, and is not even rounded.
+        first = [name for name in self._expected if name.startswith(("the keys", "the values"))][:2]
+        if first and all(difference({name: self._expected[name]}, actual, self.tolerance / 8) for name in first):
+            return first[0]
+        return difference({"the logits": self._expected["the logits"]}, actual, self.tolerance)
+
     def _check_ending(self, batch: Batch, cache: ManagedCache) -> str:
         logits = self._run(batch, cache, batch.columns).logits
         cache.detach()
-        return _difference(self._expected, self._read(cache.inner, logits), self._tolerance)
+        return difference(self._expected, self._read(cache.inner, logits), self.tolerance)
 
     def _prefilled(self, batch: Batch, stop: int) -> ManagedCache:
         cache = ManagedCache(self._spec, self._empty_cache(), len(batch.pads), 0, batch.columns)
@@ -247,17 +295,10 @@ class _Trial:
             raise UnsupportedError("it changes its cache in other ways than by appending tokens")
         return outputs
 
-    def _read(self, cache: Any, logits: torch.Tensor) -> _Readings:
+    def _read(self, cache: Any, logits: torch.Tensor) -> Readings:
         """The first row's results for the last tokens."""
         states = {f"the {s.kind} state {s.slot} of layer {s.layer}": s.of(cache)[0] for s in self._spec.states}
-        return {**states, **self._read_attention(cache, slice(-_TAIL, None)), "the logits": logits[0, -1]}
-
-    def _read_attention(self, cache: Any, tokens: slice) -> _Readings:
-        return {
-            f"the {name} of layer {layer.layer}": getattr(cache.layers[layer.layer], name)[0, :, tokens]
-            for layer in self._spec.attention
-            for name in ("keys", "values")
-        }
+        return {**states, **read_attention(self._spec, cache, slice(-_TAIL, None)), "the logits": logits[0, -1]}
 
     def _empty_cache(self) -> DynamicCache:
         return DynamicCache(config=self._config)
@@ -286,17 +327,6 @@ def _with_nan_until_written(cache: ManagedCache) -> ManagedCache:
         view.fill_(torch.nan)
     cache.before_layer = restore
     return cache
-
-
-def _difference(expected: _Readings, actual: _Readings, tolerance: float) -> str:
-    """The first reading that is off by more than `tolerance`, relative to its size."""
-    for name, wanted in expected.items():
-        finite = wanted.isfinite()  # Some models forbid tokens with infinite logits.
-        size, error = wanted[finite].float().norm(), (wanted.float() - actual[name].float())[finite].norm()
-        underflow = torch.finfo(torch.float16).tiny / 256 * wanted.numel() ** 0.5 * (wanted.dtype == torch.float16)
-        if wanted.isnan().any() or not error <= tolerance * size + underflow:
-            return f"{name} (by {error / size:.1%})"
-    return ""
 
 
 def _random_state(device: torch.device) -> list[torch.Tensor]:

@@ -1,4 +1,4 @@
-"""Save the prompts and the replies of a call of `generate`, without making the call wait for the store."""
+"""Save the prompts and the replies of a call, without making the call wait for the store."""
 
 import contextlib
 import time
@@ -12,6 +12,7 @@ from kvkeep.core.lease import Lease
 from kvkeep.core.retention import MARK_TOKENS
 from kvkeep.integrations.transformers.cache_spec import PAGE_TOKENS
 from kvkeep.integrations.transformers.managed_cache import Checkpoint, ManagedCache
+from kvkeep.integrations.transformers.prompts import DistinctPrompt
 from kvkeep.store.store import Store
 from kvkeep.store.tickets import Save
 
@@ -57,10 +58,18 @@ class Saver:
             self.saves.append(self.store.save(keys, spans, fence=device.fence(), lease=Lease()))
         self.retained_bytes = max(self.retained_bytes, cache.size())
 
-    def wait_briefly(self) -> bool:
-        """Whether the saves finish reading the cache in the time that it would take to copy the cache instead."""
+    def save_prompts(self, cache: ManagedCache, prompts: Sequence[DistinctPrompt]) -> None:
+        """Save each prompt's latest checkpoint, unless that has been done."""
+        for prompt in prompts:
+            if prompt.checkpoint is not None:
+                self.save(cache, prompt.rows[0], prompt.pad, prompt.keys, prompt.checkpoint)
+                prompt.checkpoint = None
+
+    def let_go(self, cache: ManagedCache) -> None:
+        """Free a cache for a caller who may write to it: wait for the saves, unless copying the cache is faster."""
         deadline = time.monotonic() + self.retained_bytes / _COPY_RATE
-        return all(self.store.wait(save, deadline - time.monotonic()) for save in self.saves)
+        if not all(self.store.wait(save, deadline - time.monotonic()) for save in self.saves):
+            cache.unshare()
 
     def finish(self) -> None:
         self.returned.add(self)
@@ -68,19 +77,6 @@ class Saver:
 
     def _forget_finished(self) -> None:
         self.returned.difference_update([s for s in list(self.returned) if all(save.done for save in s.saves)])
-
-
-@dataclass
-class DistinctPrompt:
-    """One distinct prompt, and the rows of the batch that hold it: beams and return sequences repeat it."""
-
-    keys: Keys
-    pad: int
-    rows: list[int]
-    hit: int = 0
-    reused: int = 0
-    checkpoint: Checkpoint | None = None
-    """The last place from which a repeat can resume, until that has been saved."""
 
 
 @dataclass
@@ -129,7 +125,7 @@ class ReplyTracker:
             cache.detach()
         if ids is None or not cache.advance(cache.length + 1):
             return
-        self._save_prompts()  # The first token is out, so copies no longer compete with it.
+        self._saver.save_prompts(cache, self._prompts)  # The first token is out, so copies no longer compete with it.
         tokens = ids[:, 0].tolist()
         for row, token in zip(self._rows, tokens, strict=True):
             row.reply.append(token)
@@ -138,13 +134,13 @@ class ReplyTracker:
             self._grow()
 
     def finish(self, *, cache_is_returned: bool) -> None:
-        """Save what is left. A cache that the caller gets may be written to, so no save may still be reading it."""
+        """Save what is left."""
         self.cache.detach()
-        self._save_prompts()
+        self._saver.save_prompts(self.cache, self._prompts)
         for index in range(len(self._rows)):
             self._save(index)
-        if cache_is_returned and not self._saver.wait_briefly():
-            self.cache.unshare()
+        if cache_is_returned:
+            self._saver.let_go(self.cache)
 
     def _take_checkpoints(self, tokens: Sequence[int | None]) -> None:
         for index, (row, token) in enumerate(zip(self._rows, tokens, strict=True)):
@@ -165,12 +161,6 @@ class ReplyTracker:
                 self._saver.save(cache, index, row.prompt.pad, row.keys(), checkpoint, windows_only=True)
         for buffer in cache.buffers:
             buffer.grow(cache.length, min(cache.length + SPARE_TOKENS, self._limit))
-
-    def _save_prompts(self) -> None:
-        for prompt in self._prompts:
-            if prompt.checkpoint is not None:
-                self._saver.save(self.cache, prompt.rows[0], prompt.pad, prompt.keys, prompt.checkpoint)
-                prompt.checkpoint = None
 
     def _save(self, index: int) -> None:
         row = self._rows[index]
