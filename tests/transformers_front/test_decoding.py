@@ -2,10 +2,14 @@
 
 import pytest
 import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast, pipeline
 
 import kvkeep
 from tests.support.models import KINDS, assert_as_cold, counting, generate, joined, left_padded, text, tiny
 
+LETTERS = {letter: 250 + index for index, letter in enumerate("abcdef")}
+"""transformers tries a tokenizer on these before it looks for stop strings."""
 MODES = {
     "sampling": {"do_sample": True, "top_k": 20, "temperature": 0.8},
     "several": {"do_sample": True, "num_return_sequences": 3},
@@ -32,6 +36,20 @@ def test_modes(family, mode):
     assert_as_cold(first, cold)
     assert_as_cold(again, cold)
     assert_as_cold(after, generate(model, turn))
+
+
+def test_stop_strings_and_a_tokenizer_in_generate_and_in_a_pipeline():
+    words = Tokenizer(models.WordLevel({chr(0x100 + index): index for index in range(250)} | LETTERS, "a"))
+    words.pre_tokenizer, words.decoder = pre_tokenizers.Split("", "isolated"), decoders.Fuse()
+    model, tokenizer, prompt, reports = tiny(), PreTrainedTokenizerFast(tokenizer_object=words), text(70), []
+    options = {"stop_strings": [tokenizer.decode(generate(model, prompt).sequences[0, 71:73])], "tokenizer": tokenizer}
+    chat = pipeline("text-generation", model, tokenizer=tokenizer, device="cpu")
+    with kvkeep.attach(model, disk="off"):
+        first, again = (generate(model, prompt, new=9, **options) for _ in range(2))
+        answer = chat(tokenizer.decode(prompt[0]), do_sample=False, on_report=reports.append, **options)
+    assert (first.prefilled, again.prefilled, again.sequences.shape[1], reports[0].cached_tokens) == (70, 6, 73, 64)
+    assert answer[0]["generated_text"] == tokenizer.decode(again.sequences[0])
+    assert_as_cold(again, generate(model, prompt, new=9, **options))
 
 
 @pytest.mark.parametrize("family", [*KINDS, "gpt2", "mamba2"])
