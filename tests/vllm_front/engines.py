@@ -42,8 +42,8 @@ MODELS = {
 }
 
 
-def save_model(folder, family="llama", seed=0):
-    tiny(family, seed=seed, **MODELS[family]).save_pretrained(folder)
+def save_model(folder, family="llama", seed=0, **changes):
+    tiny(family, seed=seed, **MODELS[family] | changes).save_pretrained(folder)
     return str(folder)
 
 
@@ -80,7 +80,7 @@ def configure(model, **options):
     """A configuration for the rig."""
     sizes = {"max_model_len": 1024, "block_size": 16, "max_num_batched_tokens": 128, "max_num_seqs": 16}
     with _shortcuts():
-        return EngineArgs(model, skip_tokenizer_init=True, **sizes, **ENGINE, **options).create_engine_config()
+        return EngineArgs(model, skip_tokenizer_init=True, **ENGINE, **sizes | options).create_engine_config()
 
 
 @contextlib.contextmanager

@@ -81,6 +81,34 @@ def test_two_ranks_as_real_processes(family, parallel, shards, reference, disk):
     assert_as_cold(answer, second)
 
 
+@pytest.mark.parametrize(
+    ("family", "heads"),
+    [
+        pytest.param("llama", 4, id="divided heads"),
+        pytest.param("llama", 1, id="replicated heads", marks=pytest.mark.vllm(until=33)),
+        pytest.param("deepseek_v3", 4, id="MLA", marks=pytest.mark.vllm(until=33)),
+    ],
+)
+def test_two_ranks_decode_what_one_has_prefilled_and_the_reverse(family, heads, tmp_path, valkey):
+    model = save_model(tmp_path / "model", family, num_attention_heads=4, num_key_value_heads=heads)
+    settings = {"pool": valkey.url, "chunk_tokens": 128, "kv_shards": 4}
+    ranks = {"tensor_parallel_size": 2, "distributed_executor_backend": "mp"}
+    with engine(model, settings, **ranks) as two, engine(model, settings) as one:
+        for seed, (prefiller, decoder) in enumerate([(two, one), (one, two)]):
+            tokens = prompt(300, seed)
+            cold = ask(decoder, tokens, salt="cold")
+            assert (cold.prefilled, ask(prefiller, tokens, new=1).prefilled) == (300, 300)
+            wait_for_saves(prefiller)
+            answer = ask(decoder, tokens)
+            assert answer.prefilled == 12
+            assert_as_cold(answer, cold)
+
+
+def wait_for_saves(llm):
+    while llm.llm_engine.engine_core.engine_core.scheduler.has_requests():
+        llm.llm_engine.step()
+
+
 @pytest.mark.vllm(since=34)
 @pytest.mark.parametrize("family", ["gemma3_text", "falcon_h1"])
 def test_async_scheduling(family, reference, disk):

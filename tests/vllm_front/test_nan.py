@@ -97,7 +97,7 @@ def test_each_number_is_judged_as_torch_judges_it(name, allows_infinity):
     for bits in (int(top) << shift | low for top in tops for low in lows):
         chunk = np.zeros(128, f"u{size}")
         chunk[bits % 128] = bits
-        values = torch.from_numpy(chunk.view(np.uint8)).view(dtype).float()
+        values = torch.from_numpy(chunk.view(np.uint8)).view(dtype).double()
         assert check(chunk.view(np.uint8)) == bool((~values.isnan() if allows_infinity else values.isfinite()).all())
 
 
