@@ -47,7 +47,7 @@ INTERNAL = {
     "Span": {"within"},
     "Store": {"drop_save", "pass_over", "wait_for_pinning", "witness"},
     "TorchDevice": {"batch_bytes", "overlaps", "page_count", "to_device", "to_host", "to_segments", "using"},
-    "Trace": {"position"},
+    "Trace": {"kv_size", "position", "replayed_tokens"},
     "Window": {"lookback"},
 }
 """kvkeep's own packages call these on each other. No page of the docs names them, and they may change."""

@@ -4,15 +4,14 @@ import json
 import pytest
 
 from benchmarks import traffic
-from kvkeep.planner import replay, token_bytes
+from kvkeep.planner import replay
 from tests.support.commands import command
 
-LLAMA_8B = {
+LLAMA = {
     "model_type": "llama",
-    "num_hidden_layers": 32,
-    "hidden_size": 4096,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
+    "num_hidden_layers": 4,
+    "hidden_size": 8192,
+    "num_attention_heads": 64,
     "torch_dtype": "bfloat16",
 }
 
@@ -22,7 +21,7 @@ def kvkeep(monkeypatch, capsys, tmp_path):
     monkeypatch.chdir(tmp_path)
     rows = [{"input_length": 1030, "hash_ids": [first, first + 1, 99]} for first in (0, 2, 4, 0, 2, 4)]
     (tmp_path / "[red] $x$.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B))
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA))
     run = command(monkeypatch, capsys)
     return lambda *arguments: run("plan", "[red] $x$.jsonl", *arguments)
 
@@ -55,18 +54,21 @@ def test_sizes_in_bytes_and_a_plot(kvkeep, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("config", "dtype", "size"),
-    [
-        (LLAMA_8B, "fp8", 64 << 10),
-        ({"model_type": "gpt2", "torch_dtype": "float32"}, None, 12 * 2 * 768 * 4),
-        ({"model_type": "deepseek_v3"}, None, 61 * (512 + 64) * 2),
-        ({"model_type": "qwen3_next"}, None, 12 * 2 * 2 * 256 * 2),
-    ],
-)
-def test_the_bytes_of_a_token(tmp_path, config, dtype, size):
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    assert token_bytes(str(tmp_path / "config.json"), dtype) == size
+def test_recurrent_states_take_their_share_of_the_room(kvkeep, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "qwen3_next", "num_hidden_layers": 4}))
+    report = json.loads(kvkeep("--model", ".", "--sizes", "1GiB", "--policy", "lru", "--json")[1])
+    assert report["block_bytes"] == 1 << 20 < report["state_bytes"]
+    assert report["results"][0]["blocks"] == (1 << 30) // (report["block_bytes"] + report["state_bytes"])
+
+
+def test_a_block_hits_only_after_the_same_prefix():
+    unchained = [["a", "b", "c"], ["d", "c", "b"], ["a", "c", "b"], ["a", "c", "c"]]
+    assert {outcome.hits for outcome in replay(unchained, [100])} == {3}
+
+
+def test_blocks_that_leave_much_of_the_prompts_out_are_warned_of(kvkeep, tmp_path):
+    (tmp_path / "[red] $x$.jsonl").write_text('{"input_length": 1000, "hash_ids": [0, 1]}')
+    assert "for the 51% of the prompts' tokens that fill whole blocks" in kvkeep()[2]
 
 
 @pytest.mark.parametrize(

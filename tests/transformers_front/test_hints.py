@@ -23,7 +23,7 @@ def test_attach_takes_hints_for_all_calls_and_for_one(tmp_path):
         with pytest.raises(kvkeep.SettingsError, match="nearest is keep_for"):
             generate(model, prompt, hints={"keep": 5})
     assert hits == [0, 0, 64]
-    assert traced(tmp_path / "t") == [[0, 1]] * 3
+    assert traced(tmp_path / "t") == [[0, 1, 2, 3]] * 3
 
 
 @pytest.mark.parametrize(("hints", "hit"), [(None, 0), ({"keep_for": 60}, 64), ({"priority": 90}, 64)])

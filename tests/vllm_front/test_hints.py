@@ -2,9 +2,9 @@
 
 import pytest
 
-from kvkeep.planner import Trace
+from kvkeep.planner import Trace, replay
 from tests.vllm_front.engines import prompt
-from tests.vllm_front.rig import Rig
+from tests.vllm_front.rig import GROUPS, Rig
 
 
 def ask(rig, tokens, hints=None, new=1):
@@ -33,9 +33,18 @@ def test_a_conversation_that_is_over_makes_room(config):
         assert ask(rig, prompt(130)) == 2
 
 
-def test_the_trace_has_a_line_for_each_request(config, tmp_path):
-    with Rig(config, trace=tmp_path / "t") as rig:
-        for seed in (0, 0, 1):
-            rig.ask(prompt(130, seed), new=70)
+@pytest.mark.parametrize(("groups", "tp"), [("full", 2), *((groups, 1) for groups in GROUPS)])
+def test_a_plan_from_the_trace_agrees_with_the_live_hits(config, tmp_path, groups, tp):
+    computed, tokens, histories = 0, 0, [prompt(70) + prompt(20, seed) for seed in range(1, 4)]
+    with Rig(config, groups, tp=tp, trace=tmp_path / "t") as rig:
+        for turn in range(12):
+            if turn % 3:
+                rig.forget()
+            asked = histories.pop(0) + prompt(11, 9 + turn)
+            computed, tokens = computed + rig.ask(asked, new=40), tokens + len(asked)
+            histories.append(rig._texts[str(turn)][0][: len(asked) + 40])
     with Trace(tmp_path / "t") as trace:
-        assert list(trace) == [[0, 1], [0, 1], [4, 5]]
+        (outcome,) = replay(trace, [10_000], ["lru"])
+        assert trace.requests == 12
+    assert outcome.hit_rate == pytest.approx(1 - computed / tokens, abs=0.02)
+    assert outcome.hit_rate > 0.4

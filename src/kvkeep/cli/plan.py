@@ -1,6 +1,7 @@
 """`kvkeep plan`: replay a trace, and show the hit rates as a table, as JSON or as a plot."""
 
 import json
+import logging
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -17,11 +18,15 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
     from kvkeep.planner import Outcome, Trace
+    from kvkeep.planner.kv_size import KvSize
+
+log = logging.getLogger("kvkeep")
 
 _BLOCKS = "1000,2000,5000,10000,20000"
 _SIZES = "4GiB,16GiB,64GiB,256GiB,1TiB,4TiB"
 _PICTURES = (".png", ".svg", ".pdf")
 _MAX_TICKS = 8
+_LEAST_REPLAYED = 0.9
 
 
 def plan(
@@ -30,7 +35,7 @@ def plan(
         str | None, typer.Option(metavar="N,N", help=f"Cache sizes in blocks. Default: {_BLOCKS}.")
     ] = None,
     sizes: Annotated[
-        str | None, typer.Option(metavar="SIZE,SIZE", help="Cache sizes in bytes, for --model. Default: 4GiB to 4TiB.")
+        str | None, typer.Option(metavar="SIZE,SIZE", help="Cache sizes in bytes. Default: 4GiB to 4TiB.")
     ] = None,
     model: Annotated[
         str | None, typer.Option(metavar="NAME", help="A model's name, folder or config.json. No weights are read.")
@@ -51,36 +56,58 @@ def plan(
     as_json: Json = False,
 ) -> None:
     """Replay a trace at several cache sizes, to see how much RAM and disk would pay."""
-    from kvkeep.planner import Trace, TraceError, replay, token_bytes
+    from kvkeep.planner import Trace, TraceError, replay
 
     if blocks is not None and sizes is not None:
         raise MistakeError("give --blocks or --sizes, not both")
-    for flag, value in (("--sizes", sizes), ("--dtype", dtype)):
-        if value is not None and model is None:
-            raise MistakeError(f"{flag} needs --model, which decides the bytes in a block")
+    if dtype is not None and model is None:
+        raise MistakeError("--dtype needs --model, which decides the bytes in a block")
     figure = None if plot is None else _new_figure(plot)  # Before the replay, which may take minutes.
     policies = _policies(policy)
-    in_bytes = model is not None and blocks is None
-    amounts = _sizes(sizes) if in_bytes else _blocks(blocks)
+    counts, capacities = _blocks(blocks), _sizes(sizes)
     try:
         with Trace(trace, block_tokens) as opened:
-            block_bytes, labels = None, {}
-            if model is not None:
-                block_bytes = token_bytes(model, dtype) * opened.block_tokens
-                if in_bytes and min(amounts) < block_bytes:
-                    raise MistakeError(f"--sizes: one block of this model takes {format_size(block_bytes)}")
-                capacities = amounts if in_bytes else [amount * block_bytes for amount in amounts]
-                labels = {size // block_bytes: format_size(size) for size in capacities}
-            outcomes = replay(_with_progress(opened), labels or amounts, policies)
+            size, labels = _kv_size(opened, model, dtype), {}
+            if size is not None:
+                room = max(size.room(opened.block_tokens), 1)
+                if blocks is None and min(capacities) < room:
+                    raise MistakeError(f"--sizes: one block of this model takes {format_size(room)}")
+                capacities = capacities if blocks is None else [count * room for count in counts]
+                labels = {capacity // room: format_size(capacity) for capacity in capacities}
+            elif sizes is not None:
+                raise MistakeError("--sizes needs --model, which decides the bytes in a block")
+            outcomes = replay(_with_progress(opened), labels or counts, policies)
     except (TraceError, UnsupportedError) as error:
         raise MistakeError(str(error)) from None
-    write((_json(opened, outcomes, block_bytes) if as_json else _table(opened, outcomes, block_bytes, labels)) + "\n")
+    if opened.replayed_tokens < _LEAST_REPLAYED * opened.tokens:
+        log.warning(
+            "The rates are for the %.0f%% of the prompts' tokens that fill whole blocks. A store also reuses parts of "
+            "blocks this large: record a trace with the trace setting, and give no --block-tokens.",
+            100 * opened.replayed_tokens // opened.tokens,
+        )
+    write((_json(opened, outcomes, size) if as_json else _table(opened, outcomes, size, labels)) + "\n")
     if figure is not None and plot is not None:
         _draw(figure, outcomes, trace.name, opened.block_tokens, labels)
         try:
             figure.savefig(plot)
         except OSError as error:
             raise MistakeError(f"--plot: cannot write {plot}: {error.strerror}") from None
+
+
+def _kv_size(trace: "Trace", model: str | None, dtype: str | None) -> "KvSize | None":
+    """That of `model`, or else of the one that recorded the trace."""
+    from kvkeep.planner.kv_size import kv_size
+
+    if model is None:
+        return trace.kv_size
+    size, tokens = kv_size(model, dtype), trace.block_tokens
+    if trace.kv_size is not None and trace.kv_size.room(tokens) != size.room(tokens):
+        log.warning(
+            "A block took %s in the store that recorded this trace, and takes %s by --model. To plan for that store, "
+            "leave --model out.",
+            *(format_size(each.room(tokens)) for each in (trace.kv_size, size)),
+        )
+    return size
 
 
 def _items(text: str) -> list[str]:
@@ -122,30 +149,32 @@ def _with_progress(trace: "Trace") -> Iterator[list[int]]:
             yield chain
 
 
-def _json(trace: "Trace", outcomes: Sequence["Outcome"], block_bytes: int | None) -> str:
+def _json(trace: "Trace", outcomes: Sequence["Outcome"], size: "KvSize | None") -> str:
     results = [
         {
             "policy": outcome.policy,
             "blocks": outcome.blocks,
-            "bytes": block_bytes and block_bytes * outcome.blocks,
+            "bytes": size and size.room(trace.block_tokens) * outcome.blocks,
             "hit_rate": outcome.hit_rate,
             "tokens_saved": outcome.hits * trace.block_tokens,
         }
         for outcome in outcomes
     ]
     totals = {"requests": trace.requests, "prompt_tokens": trace.tokens}
-    return json.dumps({**totals, "block_tokens": trace.block_tokens, "block_bytes": block_bytes, "results": results})
+    sizes = {"block_bytes": size and size.token_bytes * trace.block_tokens, "state_bytes": size and size.state_bytes}
+    return json.dumps({**totals, "block_tokens": trace.block_tokens, **sizes, "results": results})
 
 
-def _table(trace: "Trace", outcomes: Sequence["Outcome"], block_bytes: int | None, labels: dict[int, str]) -> str:
-    rows = [["Size" if block_bytes else "", "Blocks", "Policy", "Hit rate", "Prefill tokens saved"]]
+def _table(trace: "Trace", outcomes: Sequence["Outcome"], size: "KvSize | None", labels: dict[int, str]) -> str:
+    rows = [["Size" if size else "", "Blocks", "Policy", "Hit rate", "Prefill tokens saved"]]
     for outcome in sorted(outcomes, key=lambda outcome: outcome.blocks):
-        size = labels.get(outcome.blocks, "")
+        label = labels.get(outcome.blocks, "")
         saved = outcome.hits * trace.block_tokens
-        rows.append([size, f"{outcome.blocks:,}", outcome.policy, f"{outcome.hit_rate:.2%}", f"{saved:,}"])
+        rows.append([label, f"{outcome.blocks:,}", outcome.policy, f"{outcome.hit_rate:.2%}", f"{saved:,}"])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True) if width) for row in rows]
-    block = f"{trace.block_tokens:,} tokens" + (f", or {format_size(block_bytes)}" if block_bytes else "")
+    block = f"{trace.block_tokens:,} tokens" + (f", or {format_size(size.room(trace.block_tokens))}" if size else "")
+    block += " with its share of the recurrent states" if size and size.state_bytes else ""
     return "\n".join([f"{trace.requests:,} requests, {trace.tokens:,} prompt tokens. A block is {block}.", "", *lines])
 
 

@@ -77,7 +77,7 @@ def read_hints(given: object) -> Hints:
 NO_HINTS = Hints()
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Visit:
     """Ties one request's lookup, load and saves together, so that they count as one use. The store fills it in."""
 

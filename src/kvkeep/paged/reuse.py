@@ -81,15 +81,17 @@ def acquire(
 
 def take_hit(allocator: Allocator, prompt: Prompt, loading: Loading) -> tuple[int, list[Run]]:
     """The length of a prompt's hit, and runs of pages in use, from which a sequence can continue there."""
-    allocator.offloader.store.witness(prompt.keys)
     length, runs = _take_whole_hit(allocator, prompt, loading)
     try:
         if allocator.rules.states:
-            return length, _with_live_states(allocator, runs)
-        return _extend(allocator, prompt, length, runs)
+            hit = length, _with_live_states(allocator, runs)
+        else:
+            hit = _extend(allocator, prompt, length, runs)
     except BaseException:
         allocator.release(page for _, _, pages in runs for page in reversed(pages))
         raise
+    allocator.offloader.store.witness(prompt.keys, hit[0])
+    return hit
 
 
 def prefetch_to_ram(allocator: Allocator, prompt: Prompt, *, is_held: bool) -> bool:

@@ -4,16 +4,22 @@ import contextlib
 import gzip
 import io
 import json
+import math
 import os
 import zlib
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
+from pydantic import ValidationError
+
 from kvkeep.core.closing import Closing
+from kvkeep.planner.recorded import RecordedRequest
+from kvkeep.store.metrics.trace_details import Details
 
 DEFAULT_BLOCK_TOKENS = 512
 MAX_LINE = 16 << 20
 """Characters. A prompt of ten million tokens in blocks of 16 takes a third of that."""
+_MAX_RECORDED_TOKENS = 1 << 26
 
 
 class TraceError(ValueError):
@@ -31,8 +37,8 @@ class Trace(Closing):
         if block_tokens is not None and block_tokens < 1:
             raise ValueError(f"a block needs at least one token, not {block_tokens}")
         self.path = os.fspath(path)
-        self.requests = self.tokens = 0
-        """What has been read so far."""
+        self.requests = self.tokens = self.replayed_tokens = 0
+        """What has been read so far, and how much of it a replay sees."""
         self._line_number = 0
         with contextlib.ExitStack() as cleanup, self._reading():
             self._file = cleanup.enter_context(open(path, "rb"))
@@ -43,6 +49,9 @@ class Trace(Closing):
             if self._next is None:
                 raise TraceError(f"{self.path} has no requests")
             self.block_tokens: int = block_tokens or self._count(self._next, "block_tokens", DEFAULT_BLOCK_TOKENS, 1)
+            is_recorded = _is_recorded(self._next) and self._next.get("block_tokens") == self.block_tokens
+            self.kv_size = self._recorded(self._next).size if is_recorded else None
+            """That of the model whose store recorded it, unless it is read in other blocks than its own."""
             self._cleanup = cleanup.pop_all()
 
     @property
@@ -53,7 +62,11 @@ class Trace(Closing):
     def __iter__(self) -> Iterator[list[int]]:
         with self._reading():
             while self._next is not None:
-                blocks = self._blocks(self._next)
+                blocks = self._blocks(self._next) if self.kv_size is None else self._recorded(self._next)
+                tokens = self._count(self._next, "input_length", None, 0)
+                self.requests += tokens > 0 or not _is_recorded(self._next)  # A save with no lookup is no request.
+                self.tokens += tokens
+                self.replayed_tokens += len(blocks) * self.block_tokens if self.kv_size is None else tokens
                 self._next = self._read()
                 yield blocks
 
@@ -90,9 +103,24 @@ class Trace(Closing):
             self._refuse(
                 f"{tokens:,} tokens in blocks of {size} do not make {len(ids):,} hash_ids. Check the block size"
             )
-        self.requests += 1
-        self.tokens += tokens
-        return ids[stride - 1 : whole : stride]
+        if stride == 1 or _is_recorded(fields):
+            return ids[stride - 1 : whole : stride]
+        return [hash(tuple(ids[end - stride : end])) for end in range(stride, whole + 1, stride)]
+
+    def _recorded(self, fields: dict[str, Any]) -> RecordedRequest:
+        if not _is_recorded(fields) or fields.get("block_tokens") != self.block_tokens:
+            self._refuse("it is not recorded in the same blocks as the first. Give each model a trace of its own")
+        try:
+            details = Details.model_validate(fields["store"])
+        except ValidationError as error:
+            problem = error.errors()[0]
+            self._refuse(f"store.{'.'.join(map(str, problem['loc']))}: {problem['msg'].lower()}")
+        request = RecordedRequest(self._blocks(fields), self._count(fields, "input_length", None, 0), details)
+        pages = [group.page_tokens for group in details.groups if group.retention != "state"]
+        fits = request.block_tokens == self.block_tokens and not details.chunk_tokens % math.lcm(*pages)
+        if not fits or request.length > _MAX_RECORDED_TOKENS:
+            self._refuse("its groups do not fit its blocks, or it is too long")
+        return request
 
     def _count(self, fields: dict[str, Any], name: str, default: int | None, least: int) -> int:
         value = fields.get(name, default)
@@ -113,3 +141,8 @@ class Trace(Closing):
             raise TraceError(f"{self.path} is damaged or cut short after line {self._line_number}") from None
         except OSError as error:
             raise TraceError(f"cannot read {self.path}: {error.strerror}") from None
+
+
+def _is_recorded(fields: dict[str, Any]) -> bool:
+    """Whether a store wrote this line. Logs of OpenAI requests have a `store` field too, which is a flag."""
+    return isinstance(fields.get("store"), dict) and "groups" in fields["store"]

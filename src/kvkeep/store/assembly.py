@@ -7,6 +7,7 @@ from kvkeep.eviction import POLICIES
 from kvkeep.settings import Settings
 from kvkeep.store.jobs import Result
 from kvkeep.store.metrics.trace import TraceWriter
+from kvkeep.store.metrics.trace_file import TraceFile
 from kvkeep.store.planning.manager import Manager
 from kvkeep.store.planning.shared_index import SharedIndex
 from kvkeep.store.transfer.resources import Replica, Resources
@@ -21,11 +22,12 @@ def private_ram(settings: Settings, processes: int) -> int:
     return 0 if settings.ram_folder else settings.host_ram() // processes
 
 
-def open_trace(settings: Settings) -> TraceWriter | None:
+def open_trace(settings: Settings, ranks: int = 1) -> TraceWriter | None:
     if settings.trace is None:
         return None
     secret = load_secret(settings)
-    return TraceWriter(settings.trace, settings.timeout, secret.derive("trace") if secret else None)
+    file = TraceFile(settings.trace, secret.derive("trace") if secret else None)
+    return TraceWriter(file, settings.timeout, settings.chunk_tokens, ranks)
 
 
 def make_manager(

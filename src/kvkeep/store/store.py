@@ -137,11 +137,12 @@ class Store(Closing):
         if self._housekeeper is not None:
             self._housekeeper.namespaces.describe(Keys(layout, namespace, model=model), fields, ignored)
 
-    def witness(self, keys: Keys) -> None:
-        """Put a request into the trace, if it may never be looked up here because the device has all of it."""
+    def witness(self, keys: Keys, held: int = 0) -> None:
+        """Put a request into the trace if it was not looked up here, as the device had its hit of `held` tokens."""
         if self._trace is not None:
             with self._planning():
                 self._manager.uses.begin(keys, is_lookup=True)
+                self._trace.looked_up(keys, held)
 
     def drop_save(self, keys: Keys) -> None:
         """Count a save that the engine gave up, because earlier ones still hold too much of its memory."""

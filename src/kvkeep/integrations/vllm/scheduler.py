@@ -69,7 +69,7 @@ class SchedulerSide:
         shared = _shared_index(settings, shakes)
         who, size = ("This host", shared.tier.capacity) if shared else ("Each rank", ram)
         log.info("%s keeps up to %s in RAM, in chunks of %d tokens.", who, format_size(size), chunk_tokens)
-        self._trace = assembly.open_trace(settings)
+        self._trace = assembly.open_trace(settings, len(shakes))
         tiers = [name for name in shakes[0].tiers if all(name in shake.tiers for shake in shakes)]
         self._has_tiers = bool(tiers)
         self._manager = assembly.make_manager(

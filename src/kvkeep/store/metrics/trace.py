@@ -1,167 +1,154 @@
-"""Record a store's traffic as a trace for `kvkeep plan`.
-
-Blocks are numbered in the order in which they first appear. The table from keys to numbers is a private file beside
-the trace, so that all processes and later runs agree on it, and the trace itself can be passed on.
-"""
+"""Record a store's traffic for `kvkeep plan`: follow each request from its lookup to its last save, as one line."""
 
 import contextlib
-import fcntl
-import gzip
-import hmac
-import json
 import logging
-import os
 import queue
-import re
 import sqlite3
-import stat
 import threading
 import time
-import zlib
-from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import NamedTuple
+import weakref
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
-from kvkeep.core.keys import Key
-from kvkeep.errors import SettingsError
+from kvkeep.core.hints import Hints, Visit
+from kvkeep.core.keys import Key, Keys
+from kvkeep.core.layout import Layout
+from kvkeep.core.placement import Span
+from kvkeep.core.retention import State
+from kvkeep.store.metrics.trace_details import Details, describe_groups
+from kvkeep.store.metrics.trace_file import Line, TraceFile
 
 log = logging.getLogger("kvkeep")
 
 _MAX_WAITING = 4096
-_OPENING = re.compile(rb'\{"timestamp": \d+, "input_length": \d+, "output_length": 0, "hash_ids": ')
-_SCHEMA = """
-PRAGMA synchronous = OFF;
-CREATE TABLE IF NOT EXISTS blocks (id INTEGER PRIMARY KEY, key BLOB UNIQUE);
-CREATE TABLE IF NOT EXISTS start (time REAL NOT NULL, id INTEGER NOT NULL);
-"""
+_OPEN_SECONDS = 60.0
+"""A request whose keys are still in use is written after this long. Its later saves then make a line of their own."""
 
 
-class _Request(NamedTuple):
-    time: float
-    names: Sequence[Key]
+@dataclass(eq=False)
+class _Request:
+    """What has been seen of one request. It holds no `Keys`, since their end is how it learns of its own."""
+
+    number: int
+    visit: weakref.ref[Visit]
+    visit_id: int | None
+    layout: Layout
+    hints: Hints
     tokens: int
-    block_tokens: int
+    held: int
+    blocks: tuple[Sequence[Key], int]
+    """Its longest chain of keys, which may still grow, and how many of them belong to the prompt or were saved."""
+    states: set[int] = field(default_factory=set)
+    delays: tuple[int, int] | None = None
+    began: float = field(default_factory=time.time)
+    is_closed: bool = False
+
+    @property
+    def is_over(self) -> bool:
+        return self.is_closed or self.visit() is None or abs(time.time() - self.began) >= _OPEN_SECONDS
 
 
 class TraceWriter:
-    """A thread does the writing, so a request never waits for it. Lines that cannot be written are lost."""
+    """A thread does the writing, in the order of the lookups. Lines that cannot be written are lost."""
 
-    def __init__(self, path: Path, timeout: float, secret: bytes | None = None) -> None:
-        """With a `secret`, the table holds keyed hashes, which confirm no guessed prompt."""
-        self._path = path
-        self._secret = secret
-        self._is_gzipped = path.suffix == ".gz"
-        self._timeout = timeout
-        self._queue: queue.SimpleQueue[_Request | threading.Event | None] = queue.SimpleQueue()
+    def __init__(self, file: TraceFile, timeout: float, chunk_tokens: int | None, ranks: int) -> None:
+        self._file, self._timeout, self._chunk_tokens, self._ranks = file, timeout, chunk_tokens, ranks
+        self._requests = weakref.WeakKeyDictionary[Visit, _Request]()
+        self._count = 0
+        self._waiting = deque[_Request]()
+        self._calls = queue.SimpleQueue[object]()
+        """Wakes the thread. An event asks it to write all that waits, and None to end after that."""
         self._has_warned = False
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with self._opened() as fd:
-                if not stat.S_ISREG(os.fstat(fd).st_mode):
-                    raise OSError(0, "it is not a plain file")
-                if (opening := os.pread(fd, 4096, 0)) and not _is_ours(opening, self._is_gzipped):
-                    raise OSError(0, "it holds something that is not a trace recorded under this name")
-        except OSError as error:
-            raise SettingsError(f"trace: {path} cannot be used: {error.strerror}. Example: ~/traffic.jsonl") from None
         self._thread = threading.Thread(target=self._work, name="kvkeep-trace", daemon=True)
 
-    def __call__(self, names: Sequence[Key], tokens: int, block_tokens: int) -> None:
-        if self._thread.ident is None:  # Not before, so that a store that fails to open leaves no thread.
-            self._thread.start()
-        if self._queue.qsize() < _MAX_WAITING:
-            self._queue.put(_Request(time.time(), names, tokens, block_tokens))
-        else:
-            self._warn("writing it is too slow")
+    def looked_up(self, keys: Keys, held: int) -> None:
+        """Note a request at its first lookup. A later one may only add a part of a page that the device has."""
+        request = self._requests.get(keys.visit)
+        if request is None or request.visit_id != keys.visit.id:
+            self._begin(keys, len(keys), held)
+        elif request.held < held < request.held + keys.layout.hit_tokens:
+            request.held = held
+
+    def saved(self, keys: Keys, spans: Sequence[Span]) -> None:
+        """Add a save to its request. One that follows no lookup is a request with no prompt."""
+        request = self._requests.get(keys.visit)
+        if request is None or request.is_closed:
+            request = self._begin(keys, 0, 0)
+        for span in spans:
+            group = keys.layout.groups[span.group]
+            if (blocks := span.run.stop * group.page_tokens // keys.layout.key_tokens) > request.blocks[1]:
+                request.blocks = keys.chain, blocks
+            if isinstance(group.retention, State):
+                request.states = request.states | {(page + 1) * group.page_tokens for page in span.run}
+        delay = self._count - request.number
+        request.delays = request.delays[0] if request.delays else delay, delay
 
     def flush(self) -> None:
         if self._thread.is_alive():
-            self._queue.put(written := threading.Event())
+            self._calls.put(written := threading.Event())
             written.wait(self._timeout)
 
     def close(self) -> None:
         if self._thread.is_alive():
-            self._queue.put(None)
+            self._calls.put(None)
             self._thread.join(self._timeout)
 
+    def _begin(self, keys: Keys, tokens: int, held: int) -> _Request:
+        if self._thread.ident is None:  # Not before, so that a store that fails to open leaves no thread.
+            self._thread.start()
+        if (earlier := self._requests.get(keys.visit)) is not None:
+            earlier.is_closed = True
+        self._count += 1
+        visit, blocks = weakref.ref(keys.visit, self._calls.put), (keys.chain, tokens // keys.layout.key_tokens)
+        request = _Request(self._count, visit, keys.visit.id, keys.layout, keys.hints, tokens, held, blocks)
+        self._requests[keys.visit] = request
+        if len(self._waiting) < _MAX_WAITING:
+            self._waiting.append(request)
+            self._calls.put(True)
+        else:
+            self._warn("writing it is too slow")
+        return request
+
     def _work(self) -> None:
-        while True:
-            batch = [self._queue.get()]
-            batch += [self._queue.get() for _ in range(self._queue.qsize())]
+        calls: list[object] = []
+        while None not in calls:
+            calls = []
+            with contextlib.suppress(queue.Empty):
+                calls.append(self._calls.get(timeout=1 if self._waiting else None))
+            calls += [self._calls.get() for _ in range(self._calls.qsize())]
+            events = [call for call in calls if isinstance(call, threading.Event)]
+            lines = self._take(keep=0 if events or None in calls else _MAX_WAITING // 2)
             try:
-                if requests := [item for item in batch if isinstance(item, _Request)]:
-                    self._append(requests)
+                if lines:
+                    self._file.append(lines)
             except (OSError, sqlite3.Error) as error:
                 self._warn(str(error))
-            for item in batch:
-                if isinstance(item, threading.Event):
-                    item.set()
-            if None in batch:
-                return
+            for event in events:
+                event.set()
 
-    def _append(self, requests: list[_Request]) -> None:
-        with self._opened() as fd:
-            fcntl.flock(fd, fcntl.LOCK_EX)
-            size = os.fstat(fd).st_size
-            try:
-                data = "".join(self._lines(requests, size)).encode()
-                data = gzip.compress(data, 1) if self._is_gzipped else data
-                if os.write(fd, data) < len(data):
-                    os.ftruncate(fd, size)
-                    raise OSError("the disk is full")
-            finally:
-                fcntl.flock(fd, fcntl.LOCK_UN)  # Closing is not enough if the process has forked meanwhile.
-
-    def _lines(self, requests: list[_Request], size: int) -> list[str]:
-        table = Path(f"{self._path}.ids")
-        if not size:  # A new trace starts its numbers and its clock afresh.
-            table.unlink(missing_ok=True)
-        os.close(os.open(table, os.O_RDONLY | os.O_CREAT | os.O_NONBLOCK, 0o600))
-        with contextlib.closing(sqlite3.connect(table)) as sql, sql:
-            sql.executescript(_SCHEMA)
-            # If the table has been lost, new numbers start beyond any that a file of this size can hold.
-            sql.execute(
-                "INSERT INTO start SELECT ?, ? WHERE NOT EXISTS (SELECT 1 FROM start)", (requests[0].time, 16 * size)
+    def _take(self, keep: int) -> list[Line]:
+        """The lines of the first requests that are over, and of more if over `keep` are waiting."""
+        lines = []
+        for left in range(len(self._waiting), 0, -1):
+            if left <= keep and not self._waiting[0].is_over:
+                break
+            request = self._waiting.popleft()
+            request.is_closed, (chain, blocks), hints = True, request.blocks, request.hints
+            details = Details.model_construct(
+                groups=describe_groups(request.layout, self._ranks),
+                chunk_tokens=request.layout.chunk_tokens(self._chunk_tokens),
+                held=request.held,
+                states=sorted(request.states),
+                delays=request.delays or (0, 0),
+                save=hints.save,
+                last_turn=hints.last_turn,
+                priority=hints.priority,
             )
-            start, first = sql.execute("SELECT time, id FROM start").fetchone()
-            lines = []
-            for when, names, tokens, block_tokens in requests:
-                keys = [self._listed(name) for name in names] + [None] * (tokens % block_tokens > 0)
-                fields = {
-                    "timestamp": max(round((when - start) * 1000), 0),
-                    "input_length": tokens,
-                    "output_length": 0,
-                    "hash_ids": [first + _number(sql, key) - 1 for key in keys],
-                    "block_tokens": block_tokens,
-                }
-                lines.append(json.dumps(fields) + "\n")
+            lines.append(Line(request.began, request.tokens, request.layout.key_tokens, chain[:blocks], details))
         return lines
-
-    def _listed(self, name: Key) -> bytes:
-        return (hmac.digest(self._secret, name, "sha256") if self._secret else name)[:16]
-
-    @contextlib.contextmanager
-    def _opened(self) -> Iterator[int]:
-        fd = os.open(self._path, os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK, 0o600)
-        try:
-            yield fd
-        finally:
-            os.close(fd)
 
     def _warn(self, cause: str) -> None:
         if not self._has_warned:
             self._has_warned = True
-            log.warning("The trace %s is missing requests: %s.", self._path, cause)
-
-
-def _is_ours(opening: bytes, is_gzipped: bool) -> bool:
-    """Adding to any other file would spoil it, be it an archive or a trace from elsewhere."""
-    try:
-        return bool(_OPENING.match(zlib.decompressobj(31).decompress(opening, 256) if is_gzipped else opening))
-    except zlib.error:
-        return False
-
-
-def _number(sql: sqlite3.Connection, key: bytes | None) -> int:
-    """A partial block has no key, and always gets a new number."""
-    row = sql.execute("SELECT id FROM blocks WHERE key = ?", (key,)).fetchone()
-    return int(row[0] if row else sql.execute("INSERT INTO blocks (key) VALUES (?)", (key,)).lastrowid or 0)
+            log.warning("The trace %s is missing requests: %s.", self._file.path, cause)

@@ -4,7 +4,7 @@ import itertools
 import math
 import random
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from kvkeep.core.hints import DEFAULT_PRIORITY
@@ -14,9 +14,6 @@ from kvkeep.core.placement import Span, cells
 from kvkeep.core.retention import Full
 from kvkeep.eviction.policy import Use
 from kvkeep.store.jobs import Chunks
-
-Witness = Callable[[Sequence[Key], int, int], None]
-"""Told of each request once: the names of its prompt's whole blocks, its tokens, and the tokens in a block."""
 
 _SUSPENDED_SECONDS = 30
 """A suspended request is sure to return, which no policy can tell from its prompt."""
@@ -62,9 +59,8 @@ class Stretch(NamedTuple):
 class Uses:
     """Tells requests apart, and puts each load or save of one into the terms of the policies."""
 
-    def __init__(self, chunk_tokens: int | None, witness: Witness | None) -> None:
+    def __init__(self, chunk_tokens: int | None) -> None:
         self._chunk_tokens = chunk_tokens
-        self._witness = witness
         self._ids = itertools.count(random.Random().getrandbits(62))
         """Shared RAM hears of the requests of all processes, so each starts at another number."""
         self._layout: Layout | None = None
@@ -87,9 +83,6 @@ class Uses:
             visit.started = time.time()
         if visit.id is None or (is_lookup and visit.has_saved):
             visit.id, visit.prompt_tokens, visit.has_saved = next(self._ids), len(keys), False
-            if self._witness is not None:
-                tokens = self.chunk_tokens(keys)
-                self._witness(_block_names(keys, tokens, len(keys)), len(keys), tokens)
         return visit.id
 
     def stretches(self, keys: Keys, spans: Sequence[Span], *, prefix: bool = True) -> list[Stretch]:

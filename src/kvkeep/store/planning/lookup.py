@@ -62,6 +62,8 @@ class LookupPlanner:
         length, tokens = len(keys), manager.uses.chunk_tokens(keys)
         limit = hit_limit(keys.layout, length)
         found = pages_on_device(keys.layout, limit, held, on_device)
+        if counts and manager.witness is not None:
+            manager.witness.looked_up(keys, longest_hit(keys.layout, found, limit))
         state = _OpenLookup(ticket, keys, length, limit, found, [], held, awaited, is_patient, counts)
         for index, (group, present) in enumerate(zip(keys.layout.groups, state.present, strict=True)):
             for run, entries, _, _ in manager.ram.cover(keys, index, range(len(present)), group.cell_pages(tokens)):

@@ -8,15 +8,16 @@ It does the same with what `prefetches.plan` returns.
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from kvkeep.core.keys import Keys
+from kvkeep.core.placement import Span
 from kvkeep.core.stamps import Stamp
 from kvkeep.eviction.policy import Policy
 from kvkeep.store.jobs import Ended, Filled, Found, JobId, Loaded, Prefetched, Progressed, Released, Result
 from kvkeep.store.metrics.miss_reasons import Counters
 from kvkeep.store.metrics.stats import Stats
-from kvkeep.store.planning.chunk_order import Uses, Witness
+from kvkeep.store.planning.chunk_order import Uses
 from kvkeep.store.planning.erasure import Eraser
 from kvkeep.store.planning.load import LoadPlanner
 from kvkeep.store.planning.lookup import LookupPlanner
@@ -24,6 +25,14 @@ from kvkeep.store.planning.prefetch import PrefetchPlanner
 from kvkeep.store.planning.ram_index import RamEvent, RamIndex
 from kvkeep.store.planning.save import SavePlanner
 from kvkeep.store.planning.shared_index import SharedIndex
+
+
+class Witness(Protocol):
+    """Is told of each lookup that counts, with the tokens that the engine holds already, and of each save."""
+
+    def looked_up(self, keys: Keys, held: int) -> None: ...
+
+    def saved(self, keys: Keys, spans: Sequence[Span]) -> None: ...
 
 
 class Manager:
@@ -46,12 +55,13 @@ class Manager:
         max_age: float | None = None,
         shared: SharedIndex | None = None,
     ) -> None:
-        self.ram, self.uses, self.counters = RamIndex(ram, policy), Uses(chunk_tokens, witness), Counters()
+        self.ram, self.uses, self.counters = RamIndex(ram, policy), Uses(chunk_tokens), Counters()
         self.lower_tiers, self.timeout, self.ranks = tuple(tiers), timeout, ranks
         self.eraser, self._stamping = Eraser(self.ram, max_age), stamping
         self.on_use: Callable[[Keys], None] = lambda keys: None
         """Called for each load and save."""
         self.shared = shared
+        self.witness = witness
         self.job_ids = map(JobId, itertools.count())
         self._lookups, self._loads, self._saves = LookupPlanner(self), LoadPlanner(self), SavePlanner(self)
         self.lookup, self.load = self._lookups.lookup, self._loads.load

@@ -65,6 +65,8 @@ class SavePlanner:
         manager.eraser.catch_up()
         if manager.eraser.forbids(keys, stamp := manager.stamp(keys)):
             return self.drop_save(keys, "erased"), None
+        if manager.witness is not None:
+            manager.witness.saved(keys, spans)
         if len(self.open) >= MAX_SAVES:
             return self.drop_save(keys), None
         state, use = _OpenSave(Save(next(manager.job_ids)), stamp), manager.uses.describe(keys, prefix=prefix)
