@@ -26,6 +26,7 @@ def test_it_prints_the_whole_configuration_with_no_disk_by_default():
             "ram_folder": "off",
             "key_file": "off",
             "kv_shards": "off",
+            "max_age": "off",
             "disk": "off",
             "disk_size": "auto",
             "pool": "off",

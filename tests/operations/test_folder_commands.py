@@ -38,7 +38,8 @@ def test_a_label_stays_text(kvkeep, store, engine):
 
 @pytest.mark.parametrize("arguments", [["status"], ["verify"], ["verify", "--repair"], ["clear"], ["doctor"]])
 def test_looking_creates_no_folder_and_no_file(kvkeep, disk, arguments):
-    assert kvkeep(*arguments)[0] == 0
+    code, _, err = kvkeep(*arguments)
+    assert (code, err) == ((2, f"kvkeep: disk: {disk} does not exist.\n") if "verify" in arguments else (0, ""))
     assert not disk.exists()
     disk.mkdir()
     assert kvkeep(*arguments)[0] == 0

@@ -2,38 +2,27 @@
 
 import json
 import os
-import time
 from dataclasses import asdict
 from typing import Annotated, Any
 
 import typer
 
 from kvkeep import operations
+from kvkeep.cli import wording
 from kvkeep.cli.console import MistakeError, ProgressMeter, printable, stderr, write
 from kvkeep.cli.flags import Json, with_settings
-from kvkeep.host.sizes import format_size
-from kvkeep.operations.maintenance import DriveStatus
+from kvkeep.settings import load_settings
 
 
-@with_settings("disk")
+@with_settings("disk", "ram_folder")
 def status(settings: dict[str, Any], as_json: Json = False) -> None:
-    """Show what the disk tier keeps, by model."""
+    """Show what is kept, by model and namespace, and how one model's namespaces differ."""
     with ProgressMeter("Reading records") as meter:
         found = operations.status(progress=meter, **settings)
-    lines = [_drive_line(drive) for drive in found.drives]
-    if len(lines) > 1:
-        lines.append(f"In all: {_amount(found.chunks, found.bytes)}.")
-    if found.models:
-        lines += ["", f"{'Size':>10}  {'Chunks':>9}  {'Last saved':<16}  Model"]
-    for kept in found.models:
-        saved = time.strftime("%Y-%m-%d %H:%M", time.localtime(kept.last_saved))
-        lines.append(f"{format_size(kept.bytes):>10}  {kept.chunks:>9,}  {saved}  {kept.model or '(no name)'}")
-    if found.unreadable:
-        lines.append(f"Unreadable: {found.unreadable:,}. `kvkeep verify --repair` removes them.")
-    _show(asdict(found), lines + _newer(found.newer_format), as_json)
+    _show(asdict(found), wording.status_lines(found), as_json)
 
 
-@with_settings("disk")
+@with_settings("disk", "key_file")
 def verify(
     settings: dict[str, Any],
     repair: Annotated[bool, typer.Option("--repair", help="Remove what is damaged.")] = False,
@@ -42,29 +31,32 @@ def verify(
     """Check every record in the disk tier. The exit status is 1 if damage remains."""
     with ProgressMeter("Checking records") as meter:
         found = operations.verify(repair=repair, progress=meter, **settings)
-    lines = [f"{'Removed' if each.removed else 'Damaged'}: {each.path}: {each.cause}." for each in found.damage]
-    folders = ", ".join(found.folders)
-    lines.append(f"Checked {_amount(found.checked, found.bytes)} of {folders}: {found.damaged:,} damaged.")
-    if any(not each.removed and each.path not in found.folders for each in found.damage):
-        lines.append("Remove what remains by hand." if repair else "`kvkeep verify --repair` removes the damage.")
-    _show(asdict(found), lines + _newer(found.newer_format), as_json)
+    _show(asdict(found), wording.verified_lines(found, repair), as_json)
     if not found.sound:
         raise typer.Exit(1)
 
 
-@with_settings("disk")
+@with_settings("disk", "ram_folder", "pool", "key_file")
 def clear(
     settings: dict[str, Any],
     model: Annotated[str | None, typer.Option(metavar="NAME", help="Only this model, as status names it.")] = None,
+    salt: Annotated[list[str] | None, typer.Option(metavar="TEXT", help="Only the tenant with this salt.")] = None,
+    namespace: Annotated[list[str] | None, typer.Option(metavar="ID", help="Only this one, from status.")] = None,
+    older_than: Annotated[str | None, typer.Option(metavar="DURATION", help="Only what was saved earlier.")] = None,
+    unmarked: Annotated[bool, typer.Option("--unmarked", help="Only the records of the first release.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Count, and remove nothing.")] = False,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Remove the disk tier's records. Other files in its folder stay, and so does its cap."""
+    """Remove records from the disks, from RAM, and with --pool from the pool.
+
+    Running engines that use the folders forget them too. The exit status is 1 if some may remain.
+    """
     meter = ProgressMeter("Records")
 
     def confirm(folder: str, chunks: int) -> bool:
         meter.close()
-        what = printable(f"{_chunks(chunks)} from {folder}")
+        what = printable(f"{wording.chunks(chunks)} from {folder}")
         if not os.isatty(0):
             raise MistakeError(f"this would remove {what}, and there is no terminal to ask on. Add --yes")
         stderr.print(f"Remove {what}? [y/N] ", end="")
@@ -74,9 +66,26 @@ def clear(
             return False
 
     with meter:
-        cleared = operations.clear(model, confirm=None if yes else confirm, progress=meter, **settings)
-    folders = ", ".join(cleared.folders)
-    _show(asdict(cleared), [f"Removed {_amount(cleared.chunks, cleared.bytes)} from {folders}."], as_json)
+        cleared = operations.clear(
+            model,
+            salt=list(map(os.fsencode, salt)) if salt else None,
+            namespace=namespace or None,
+            older_than=older_than,
+            unmarked=unmarked,
+            with_pool=settings["pool"] is not None,
+            dry_run=dry_run,
+            confirm=None if yes else confirm,
+            progress=meter,
+            **settings,
+        )
+    lines = wording.cleared_lines(cleared)
+    if salt and not cleared.chunks and any(text != text.strip() for text in salt):
+        lines.append("The salt starts or ends with white space, which counts as part of it.")
+    if salt and settings["pool"] is None and load_settings(**settings).pool:
+        lines.append("The pool is left as it is. Name it with --pool to erase there too.")
+    _show(asdict(cleared), lines, as_json)
+    if cleared.other_key or not cleared.confirmed:
+        raise typer.Exit(1)
 
 
 @with_settings()
@@ -97,23 +106,3 @@ def doctor(settings: dict[str, Any], as_json: Json = False) -> None:
 
 def _show(fields: dict[str, Any], lines: list[str], as_json: bool) -> None:
     write("".join(f"{line}\n" for line in ([json.dumps(fields)] if as_json else map(printable, lines))))
-
-
-def _drive_line(drive: DriveStatus) -> str:
-    if drive.problem:
-        return drive.problem
-    cap = "" if drive.cap is None else f"; its cap is {format_size(drive.cap)}"
-    absent = "" if os.path.exists(drive.folder) else ", and does not exist yet"
-    return f"{drive.folder} keeps {_amount(drive.chunks, drive.bytes)}{cap}{absent}."
-
-
-def _chunks(count: int) -> str:
-    return f"{count:,} chunk{'s' * (count != 1)}"
-
-
-def _amount(chunks: int, size: int) -> str:
-    return f"{_chunks(chunks)} ({format_size(size)})" if chunks else "nothing"
-
-
-def _newer(count: int) -> list[str]:
-    return [f"Written by a newer kvkeep, and left alone: {count:,}."] if count else []

@@ -1,20 +1,30 @@
-"""`status`, `verify` and `clear`: summarise, check and empty the disk tier's folders."""
+"""`status`, `verify` and `clear`: summarise, check and empty the tiers."""
 
 import contextlib
-import difflib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from kvkeep.core.stamps import Selection
 from kvkeep.errors import SettingsError
+from kvkeep.operations.choosing import Salts, cutoff, model_labels, namespace_ids, tenant_marks
+from kvkeep.operations.clearing import Cleared, Sweep
+from kvkeep.operations.comparison import Census, KeptNamespace
 from kvkeep.operations.inventory import Holding, holdings
 from kvkeep.operations.removal import index_damage, remove_files, remove_from_index, remove_index
-from kvkeep.operations.scanning import Progress, Scanned, chosen_drives, record_names, scan, visit
-from kvkeep.store.housekeeping.descriptions import remove_descriptions
-from kvkeep.tiers.disk.folder import Folder, remove
-from kvkeep.tiers.record import Header, NewerFormatError
+from kvkeep.operations.scanning import Progress, Scanned, chosen_drives, reachable, scan, visit
+from kvkeep.settings import Settings, load_settings
+from kvkeep.store.housekeeping.descriptions import read_descriptions
+from kvkeep.tiers.disk.drives import Drive
+from kvkeep.tiers.disk.folder import Folder
+from kvkeep.tiers.record import Header, NewerFormatError, check
+from kvkeep.tiers.sealed.key import load_secret
+from kvkeep.tiers.sealed.opening import open_cipher
+
+if TYPE_CHECKING:
+    from kvkeep.tiers.sealed.cipher import Cipher
 
 
 @dataclass
@@ -54,11 +64,20 @@ class Status:
     models: list[Kept] = field(default_factory=list)
     """The largest first."""
     drives: list[DriveStatus] = field(default_factory=list)
+    ram: DriveStatus | None = None
+    """The shared RAM tier, which is no part of the totals."""
+    namespaces: list[KeptNamespace] = field(default_factory=list)
+    unmarked: int = 0
+    """Records of the first release, which name no tenant and no namespace."""
 
 
 def status(*, progress: Progress | None = None, **settings: Any) -> Status:
-    """Summarise the disk tier by model and by folder."""
-    chosen = chosen_drives(settings)
+    """Summarise the disk tier and the shared RAM tier, by folder, model and namespace."""
+    chosen = load_settings(**settings)
+    return _summarise(chosen, chosen_drives(chosen, is_needed=not chosen.ram_folder), progress)
+
+
+def _summarise(settings: Settings, chosen: Sequence[Drive], progress: Progress | None) -> Status:
     drives = {drive.folder: DriveStatus(str(drive.folder.root)) for drive in chosen}
     held: list[Holding] = []
 
@@ -70,7 +89,8 @@ def status(*, progress: Progress | None = None, **settings: Any) -> Status:
     for folder, problem in visit(chosen, count).items():
         drives[folder].problem = problem
     cap = sum(drive.cap or 0 for drive in drives.values()) or None
-    result, models = Status(str(chosen[0].folder.root), cap, drives=list(drives.values())), dict[str, Kept]()
+    result, models = Status(str((settings.folders or [""])[0]), cap, drives=list(drives.values())), dict[str, Kept]()
+    census = Census()
     for found, chunks, size, saved in held:
         result.bytes += size
         result.chunks += chunks
@@ -79,11 +99,21 @@ def status(*, progress: Progress | None = None, **settings: Any) -> Status:
             kept.bytes += size
             kept.chunks += chunks
             kept.last_saved = max(kept.last_saved, saved)
+            census.add(found.stamp, saved, chunks, size)
+            result.unmarked += 0 if found.namespace else chunks
         elif isinstance(found, NewerFormatError):
             result.newer_format += chunks
         else:
             result.unreadable += chunks
     result.models = sorted(models.values(), key=lambda kept: (-kept.bytes, kept.model))
+    if settings.ram_folder is not None:
+        from kvkeep.tiers.shared_ram.contents import survey
+
+        cap, listed = survey(settings.ram_folder)
+        result.ram = DriveStatus(str(settings.ram_folder), cap, sum(chunk.size for chunk in listed), len(listed))
+        for stamp, size, saved in listed:
+            census.add(stamp, saved, in_ram=size)
+    result.namespaces = census.compared(read_descriptions(reachable(settings, chosen)))
     return result
 
 
@@ -107,6 +137,9 @@ class Verification:
     newer_format: int = 0
     damage: list[Damage] = field(default_factory=list)
     folders: list[str] = field(default_factory=list)
+    sealed: int = 0
+    authentic: int = 0
+    """Of the sound records, those that are encrypted, and those of them that the key has proved to be its own."""
 
     @property
     def sound(self) -> bool:
@@ -115,21 +148,30 @@ class Verification:
 
 
 def verify(*, repair: bool = False, progress: Progress | None = None, **settings: Any) -> Verification:
-    """Verify each record in the disk tier, and its index. `repair` removes what is damaged."""
-    drives = chosen_drives(settings)
+    """Verify each record in the disk tier, and its index. With `key_file` it finds forgeries too.
+
+    `repair` removes what is damaged. A folder that does not exist is a mistake.
+    """
+    drives, cipher = chosen_drives(chosen := load_settings(**settings)), open_cipher(chosen)
     roots = [str(drive.folder.root) for drive in drives]
     result = Verification(roots[0], folders=roots)
-    problems = visit(drives, partial(_verify_folder, result, repair, progress))
+    problems = visit(drives, partial(_verify_folder, result, repair, cipher, progress))
     result.damage += [Damage(str(folder.root), problem.rstrip(".")) for folder, problem in problems.items()]
     return result
 
 
-def _verify_folder(result: Verification, repair: bool, progress: Progress | None, folder: Folder) -> None:
+def _verify_folder(
+    result: Verification, repair: bool, cipher: "Cipher | None", progress: Progress | None, folder: Folder
+) -> None:
+    folder.root.stat()
     removed = []
-    for record in scan(folder, progress, whole=True):
+    for record in scan(folder, progress, whole=cipher.check if cipher else check):
         result.checked += 1
         result.bytes += record.file.st_size
         result.newer_format += isinstance(record.found, NewerFormatError)
+        if isinstance(record.found, Header) and record.found.nonce:
+            result.sealed += 1
+            result.authentic += cipher is not None and cipher.owns(record.found)
         if record.damaged:
             result.damaged += 1
             gone = repair and _remove_damaged(folder, record)
@@ -152,75 +194,48 @@ def _remove_damaged(folder: Folder, record: Scanned) -> bool:
     return True
 
 
-@dataclass
-class Cleared:
-    """What `clear` removed."""
-
-    folder: str
-    bytes: int = 0
-    chunks: int = 0
-    folders: list[str] = field(default_factory=list)
-
-
 def clear(
     model: str | None = None,
     *,
+    salt: Salts | None = None,
+    namespace: str | Sequence[str] | None = None,
+    older_than: str | float | None = None,
+    unmarked: bool = False,
+    with_pool: bool = False,
+    dry_run: bool = False,
     confirm: Callable[[str, int], bool] | None = None,
     progress: Progress | None = None,
     **settings: Any,
 ) -> Cleared:
-    """Remove one model's records from the disk tier, or all records and the index. Each folder keeps its cap.
+    """Remove the records that meet all conditions, or all records, and have running engines forget them.
 
-    `model` is a name that `status` gives. `confirm` is asked first, with the folders and the number of records.
-    If one of several drives cannot be used, the others are cleared before that is raised.
+    `model` and `namespace` are as `status` gives them, and `unmarked` takes the records of the first release.
+    A `pool` keyword counts with `salt`, `namespace`, `older_than` or `unmarked`; `with_pool` makes any pool count.
+    `confirm` is asked first, with the places and the number of chunks. If one place cannot be used, the others are
+    cleared before that is raised.
     """
-    drives = chosen_drives(settings)
-    roots = [str(drive.folder.root) for drive in drives]
-    result, chosen, models = Cleared(roots[0], folders=roots), dict[Folder, list[bytes]](), set[str]()
-
-    def choose(folder: Folder) -> None:
-        chosen[folder] = record_names(folder) if model is None else _records_of(folder, model, progress, models)
-
-    def empty(folder: Folder) -> None:
-        sizes = remove_files(folder, chosen[folder], progress)
-        result.bytes += sum(sizes)
-        result.chunks += len(sizes)
-        if model is None:
-            _remove_abandoned(folder)
-            remove_descriptions(folder.root, None)
-            remove_index(folder)
-        else:
-            remove_from_index(folder, chosen[folder])
-
-    problems = visit(drives, choose)
-    count = sum(map(len, chosen.values()))
-    if model is not None and models and not count and not problems:
-        nearest = difflib.get_close_matches(model, models, n=1, cutoff=0)[0]
-        raise SettingsError(f"model: {', '.join(roots)} holds nothing of {model!r}. The nearest is {nearest!r}")
-    if count and confirm is not None and not confirm(", ".join(roots), count):
-        return result
-    for problem in (problems | visit([drive for drive in drives if drive.folder in chosen], empty)).values():
-        raise SettingsError(f"disk: the other folders were cleared of {result.chunks:,} chunks, but {problem}")
+    chosen = load_settings(**settings)
+    if unmarked and (salt, namespace) != (None, None):
+        raise SettingsError("unmarked: such records name no tenant and no namespace, so none would be selected")
+    is_erasure = unmarked or (salt, namespace, older_than) != (None, None, None)
+    pool = chosen.pool if with_pool or (is_erasure and settings.get("pool")) else None
+    drives = chosen_drives(chosen, is_needed=not (chosen.ram_folder or pool))
+    models = namespaces = None
+    if (model, namespace) != (None, None):
+        known = _summarise(chosen, drives, progress)
+        labels = {kept.model for kept in known.models} | {kept.model for kept in known.namespaces}
+        is_all = pool is None and not any(drive.problem for drive in known.drives)
+        place = ", ".join(map(str, chosen.roots)) if is_all else None
+        models = None if model is None else model_labels(model, labels, place)
+        namespaces = None if namespace is None else namespace_ids(namespace, {kept.id for kept in known.namespaces})
+    tenants = {""} if unmarked else None if salt is None else tenant_marks(salt, load_secret(chosen))
+    sweep = partial(Sweep, chosen, drives, pool, Selection(models, namespaces, tenants, cutoff(older_than)), progress)
+    if confirm is not None and not dry_run:
+        planned = sweep(dry_run=True).run()
+        if planned.chunks and not confirm(", ".join(tier.place for tier in planned.tiers), planned.chunks):
+            return Cleared(planned.folder, folders=planned.folders)
+    result = (done := sweep(dry_run=dry_run)).run()
+    for problem in done.problems:
+        removed = f" The other places were cleared of {result.chunks:,} chunks." * bool(result.chunks and not dry_run)
+        raise SettingsError(problem + removed)
     return result
-
-
-def _records_of(folder: Folder, model: str, progress: Progress | None, seen: set[str]) -> list[bytes]:
-    """A model's records. The names of all models that it meets are added to `seen`."""
-    labels = {record.name: record.found.model for record in scan(folder, progress) if isinstance(record.found, Header)}
-    seen.update(labels.values())
-    wanted = {label for label in seen if _same_model(label, model)}
-    return [name for name, label in labels.items() if label in wanted]
-
-
-def _same_model(label: str, model: str) -> bool:
-    """Whether `model` names this label. A folder may be typed with a slash at its end, or as a relative path."""
-    if not label or not model:
-        return label == model
-    return os.path.normpath(label) in (os.path.normpath(model), os.path.abspath(os.path.expanduser(model)))
-
-
-def _remove_abandoned(folder: Folder) -> None:
-    with contextlib.suppress(FileNotFoundError):
-        for name in folder.partial_names():
-            if not folder.has_writer(name):
-                remove(folder.partial(name))

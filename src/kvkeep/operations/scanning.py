@@ -6,12 +6,13 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import NamedTuple
 
 from kvkeep.errors import SettingsError
-from kvkeep.settings import load_settings
+from kvkeep.settings import Settings
 from kvkeep.tiers.disk.drives import Drive, survey
-from kvkeep.tiers.disk.folder import Folder
+from kvkeep.tiers.disk.folder import Checker, Folder
 from kvkeep.tiers.record import Header, NewerFormatError, RecordError
 
 Progress = Callable[[int, int], object]
@@ -33,12 +34,16 @@ class Scanned(NamedTuple):
         return not isinstance(self.found, Header | NewerFormatError)
 
 
-def chosen_drives(settings: dict[str, Any]) -> list[Drive]:
+def chosen_drives(settings: Settings, *, is_needed: bool = True) -> list[Drive]:
     """The folders that the settings name, which need not exist."""
-    chosen = load_settings(**settings)
-    if not chosen.folders:
+    if is_needed and not settings.folders:
         raise SettingsError("disk: it is off, so there is no folder to work on. Example: ~/kv")
-    return survey(chosen.folders, chosen.timeout)
+    return survey(settings.folders, settings.timeout)
+
+
+def reachable(settings: Settings, drives: Sequence[Drive]) -> list[Path]:
+    """The folder of the shared RAM tier, if there is one, and those of the drives that answer."""
+    return [*filter(None, [settings.ram_folder]), *(drive.folder.root for drive in drives if not drive.fault)]
 
 
 def visit(drives: Sequence[Drive], work: Callable[[Folder], object]) -> dict[Folder, str]:
@@ -52,6 +57,9 @@ def visit(drives: Sequence[Drive], work: Callable[[Folder], object]) -> dict[Fol
         except NotADirectoryError:
             problems[folder] = f"{folder.root} is not a folder. Example: ~/kv"
         except OSError as error:
+            if isinstance(error, FileNotFoundError) and not os.path.exists(folder.root):
+                problems[folder] = f"{folder.root} does not exist."
+                continue
             hint = " Run this as the user who runs the engines." if isinstance(error, PermissionError) else ""
             problems[folder] = f"{error.filename or folder.root} cannot be used ({error.strerror or error}).{hint}"
     if problems and len(problems) == len(drives):
@@ -68,9 +76,9 @@ def record_names(folder: Folder) -> list[bytes]:
 
 
 def scan(
-    folder: Folder, progress: Progress | None, *, whole: bool = False, names: list[bytes] | None = None
+    folder: Folder, progress: Progress | None, *, whole: Checker | None = None, names: list[bytes] | None = None
 ) -> Iterator[Scanned]:
-    """Yield the header of these records or all, verified if `whole`. Threads read ahead, since a cold disk is slow."""
+    """Yield the header of these records or all, verified by `whole`. Threads read ahead, since a cold disk is slow."""
     names = record_names(folder) if names is None else names
     ahead: deque[Future[list[Scanned]]] = deque()
     threads = ThreadPoolExecutor(_THREADS, "kvkeep-scan")
@@ -85,7 +93,7 @@ def scan(
         threads.shutdown(cancel_futures=True)
 
 
-def _read(folder: Folder, names: list[bytes], whole: bool) -> list[Scanned]:
+def _read(folder: Folder, names: list[bytes], whole: Checker | None) -> list[Scanned]:
     scanned = []
     for name in names:
         with contextlib.suppress(FileNotFoundError, BlockingIOError):  # An engine has evicted it, or is reusing it.
@@ -93,9 +101,9 @@ def _read(folder: Folder, names: list[bytes], whole: bool) -> list[Scanned]:
     return scanned
 
 
-def _outcome(folder: Folder, name: bytes, whole: bool) -> Header | RecordError:
+def _outcome(folder: Folder, name: bytes, whole: Checker | None) -> Header | RecordError:
     try:
-        return folder.read_header(name, verify=whole)
+        return folder.read_header(name, verify=True, check=whole) if whole else folder.read_header(name)
     except RecordError as error:
         return error.with_traceback(None)
     except OSError as error:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from kvkeep.core.cover import Piece
 from kvkeep.core.keys import Key
@@ -73,6 +73,14 @@ class Tier(Protocol):
         """Keep a record, unless all that it could replace has a higher score. It is visible only when complete."""
 
     def close(self) -> None: ...
+
+
+@runtime_checkable
+class ExpiringTier(Protocol):
+    """A tier that must be told when to apply `max_age`. A pool does that by itself."""
+
+    def expire(self, before: float) -> None:
+        """Delete the records that were saved before this time, in seconds since 1970."""
 
 
 class MetadataTier(Tier, Protocol):

@@ -76,6 +76,15 @@ class Header:
     def stamp(self) -> Stamp:
         return Stamp(self.model, self.namespace, self.tenant)
 
+    @property
+    def key_id(self) -> str:
+        """The key that it claims to be sealed under, or nothing."""
+        return self.part.rpartition(" ")[2] if self.nonce else ""
+
+    def saved_by(self, written: float) -> float:
+        """When it was saved, given its file's time. That is all that the first release keeps, and a copy renews it."""
+        return min(self.saved or written, written)
+
 
 Decoder = Callable[["Bytes"], tuple[Header, "Bytes"]]
 """Verifies a whole record, as `decode` does. It may change the record's memory."""

@@ -59,10 +59,10 @@ def read_descriptions(roots: Iterable[Path]) -> dict[str, Description]:
     return {each.id: each for each in sorted(found, key=lambda each: each.used)}
 
 
-def note_use(root: Path, description: Description, *, is_first: bool) -> None:
-    """Set a namespace's time to now. Its file is written if it is missing, or if this use `is_first` in its store."""
+def note_use(root: Path, description: Description, *, replaces: bool) -> None:
+    """Set a namespace's time to now. Its file is written if it is missing, or if this one `replaces` it."""
     path = root / _FOLDER / f"{description.id}.json"
-    if not is_first:
+    if not replaces:
         with contextlib.suppress(FileNotFoundError):
             return os.utime(path)
     path.parent.mkdir(0o700, exist_ok=True)

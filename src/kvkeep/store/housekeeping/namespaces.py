@@ -2,14 +2,16 @@
 
 import contextlib
 import logging
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from kvkeep.core.keys import Keys
 from kvkeep.core.layout import Layout
 from kvkeep.core.stamps import Stamp
+from kvkeep.settings import Settings
 from kvkeep.store.housekeeping.descriptions import Description, differences, flatten, note_use, read_descriptions, show
-from kvkeep.tiers.sealed.key import Secret
+from kvkeep.tiers.disk.folder import Folder
+from kvkeep.tiers.sealed.key import load_secret
 
 log = logging.getLogger("kvkeep")
 
@@ -21,8 +23,8 @@ _MOST_KEPT = 1024
 class Namespaces:
     """`describe` and `use` do no I/O, and any thread may call them. They leave that to `write`."""
 
-    def __init__(self, roots: Sequence[Path], secret: Secret | None) -> None:
-        self._roots, self._secret = roots, secret
+    def __init__(self, settings: Settings) -> None:
+        self._settings, self._roots, self._secret = settings, settings.roots, load_secret(settings)
         self._described: dict[Stamp, Description] = {}
         self._unexplained: list[Description] = []
         self._used: dict[Stamp, Layout] = {}
@@ -47,6 +49,7 @@ class Namespaces:
         if len(self._written) > _MOST_KEPT:
             self._written, self._described = set(), {}
         used = self._used.copy()
+        fresh = (used.keys() & self._described.keys()) - self._written  # Others leave a front's description as it is.
         descriptions = [self._described.get(stamp) or self._add(stamp, layout, {}) for stamp, layout in used.items()]
         while self._unexplained:
             self._explain(self._unexplained[0])
@@ -54,7 +57,8 @@ class Namespaces:
         for stamp, description in zip(used, descriptions, strict=True):
             for root in self._roots:
                 with contextlib.suppress(OSError):
-                    note_use(root, description, is_first=stamp not in self._written)
+                    if is_in_use(root, self._settings):
+                        note_use(root, description, replaces=stamp in fresh)
             self._written.add(stamp)
             del self._used[stamp]
 
@@ -86,6 +90,11 @@ class Namespaces:
         if parts:
             text = f"{ours.model} starts cold: {'; '.join(parts)}."
             log.warning("%s", text if text.isprintable() else ascii(text)[1:-1])
+
+
+def is_in_use(root: Path, settings: Settings) -> bool:
+    """Whether a tier has taken a folder. One that has not may be the mount point of a drive that is away."""
+    return root == settings.ram_folder or Folder(root).records.is_dir()
 
 
 def _of_namespace(keys: Keys) -> Stamp:

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kvkeep.core.stamps import Selection
+from kvkeep.tiers.disk.forks import close_in_children
 
 _FILE = "kvkeep-erasures"
 _FLOCK = struct.Struct("hhqqi4x")
@@ -22,10 +23,11 @@ _POLL_SECONDS = 0.01
 
 
 class Listener:
-    """An engine's end. It follows the folder if that is deleted and made again, but never makes it."""
+    """An engine's end. It listens whenever the folder `is_ready`, also if that is deleted and made again."""
 
-    def __init__(self, root: Path) -> None:
-        self._path = root / _FILE
+    def __init__(self, root: Path, is_ready: Callable[[], bool]) -> None:
+        self._path, self._is_ready = root / _FILE, is_ready
+        self._closing = contextlib.ExitStack()
         self._fd: int | None = None
         self._place = 0
 
@@ -39,17 +41,15 @@ class Listener:
                 self._move_to(self._fd, status.st_size - len(rest))
             if not status.st_nlink or status.st_size < self._place:
                 self.close()
-        if self._fd is None:
-            self._fd = os.open(self._path, os.O_RDONLY | os.O_CREAT | os.O_NONBLOCK | os.O_NOFOLLOW, 0o600)
-            _lock(self._fd, fcntl.F_OFD_SETLK, fcntl.F_RDLCK, 0, 0)
-            self._move_to(self._fd, os.fstat(self._fd).st_size)
+        if self._fd is None and self._is_ready():
+            fd = os.open(self._path, os.O_RDONLY | os.O_CREAT | os.O_NONBLOCK | os.O_NOFOLLOW, 0o600)
+            self._fd = self._closing.enter_context(close_in_children(fd))
+            _lock(fd, fcntl.F_OFD_SETLK, fcntl.F_RDLCK, 0, 0)
+            self._move_to(fd, os.fstat(fd).st_size)
 
     def close(self) -> None:
-        if (fd := self._fd) is not None:
-            self._fd = None
-            with contextlib.suppress(OSError):
-                _lock(fd, fcntl.F_OFD_SETLK, fcntl.F_UNLCK, 0, 0)  # A forked child may still have the descriptor.
-            os.close(fd)
+        self._fd = None
+        self._closing.close()
 
     def _move_to(self, fd: int, place: int) -> None:
         if place:
@@ -58,15 +58,14 @@ class Listener:
 
 
 class _Notice(NamedTuple):
-    """Where a line lies in a folder's file."""
+    """A folder's file, and where a line ends in it. 0 stands for no end."""
 
     fd: int
-    start: int
-    length: int
+    end: int
 
     @property
     def is_awaited(self) -> bool:
-        return _lock(self.fd, fcntl.F_OFD_GETLK, fcntl.F_WRLCK, self.start, self.length) != fcntl.F_UNLCK
+        return _lock(self.fd, fcntl.F_OFD_GETLK, fcntl.F_WRLCK, 0, self.end) != fcntl.F_UNLCK
 
 
 def announce(roots: Sequence[Path], selection: Selection, seconds: float) -> bool:
@@ -78,7 +77,7 @@ def announce(roots: Sequence[Path], selection: Selection, seconds: float) -> boo
         for root in roots:
             try:
                 notices += _post(root, line, files)
-            except FileNotFoundError:  # No engine has used the folder.
+            except (FileNotFoundError, NotADirectoryError):  # No engine has used the folder.
                 pass
             except OSError:
                 is_posted = False
@@ -86,20 +85,20 @@ def announce(roots: Sequence[Path], selection: Selection, seconds: float) -> boo
             if time.monotonic() > deadline:
                 return False
             time.sleep(_POLL_SECONDS)
-        for fd, start, length in notices:
+        for fd, end in notices:
             with contextlib.suppress(OSError):
-                os.pwrite(fd, b"\n" * length, start)
+                os.pwrite(fd, b"\n" * end, 0)
     return is_posted
 
 
 def _post(root: Path, line: bytes, files: contextlib.ExitStack) -> Iterator[_Notice]:
     """Append a line, if any engine is listening."""
     files.callback(os.close, fd := os.open(root / _FILE, os.O_RDWR | os.O_NOFOLLOW))
-    if _Notice(fd, 0, 0).is_awaited:
+    if _Notice(fd, 0).is_awaited:
         with open(root / _FILE, "ab") as file:
             file.write(line)
             file.flush()
-            yield _Notice(fd, file.tell() - len(line), len(line))
+            yield _Notice(fd, file.tell())
 
 
 def _parse(line: bytes) -> Selection | None:

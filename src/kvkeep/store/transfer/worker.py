@@ -47,7 +47,7 @@ class Worker:
     def __init__(self, resources: Resources, report: Callable[[Result], None]) -> None:
         self.resources = resources
         self._report = report
-        self._alarms = Alarms()
+        self.alarms = Alarms()
         self._tasks: dict[JobId, Task] = {}
         self._ended = threading.Condition()
         self._note_delay = _NOTE_SECONDS
@@ -104,7 +104,7 @@ class Worker:
             self.cancel(job)
         self._note_uses()
         self.resources.close()
-        self._alarms.close()
+        self.alarms.close()
 
     def _wait(self, tasks: Mapping[JobId, Task]) -> None:
         deadline = max((task.deadline for task in tasks.values()), default=0.0)
@@ -119,7 +119,7 @@ class Worker:
 
     def _start(self, job: JobId, task: Task) -> None:
         self._tasks[job] = task
-        self._alarms.set(job, task.deadline, partial(self.cancel, job, "timeout"))
+        self.alarms.set(job, task.deadline, partial(self.cancel, job, "timeout"))
         task.start()
 
     def _note_later(self, task: LoadTask) -> None:
@@ -127,7 +127,7 @@ class Worker:
         if not self._note_delay or len(self._unnoted) >= _MAX_UNNOTED:
             self._note_uses()
         elif len(self._unnoted) == 1:
-            self._alarms.set("uses", time.monotonic() + self._note_delay, self._note_uses)
+            self.alarms.set("uses", time.monotonic() + self._note_delay, self._note_uses)
 
     def _note_uses(self) -> None:
         with self._ended:
@@ -137,7 +137,7 @@ class Worker:
 
     def _relay(self, result: Result) -> None:
         if isinstance(result, Found | Prefetched | Loaded | Ended):
-            self._alarms.clear(result.job)
+            self.alarms.clear(result.job)
             with self._ended:
                 task, rank = self._tasks.pop(result.job), self.resources
                 if isinstance(result, Loaded) and isinstance(task, LoadTask) and (rank.tiers or rank.shared):

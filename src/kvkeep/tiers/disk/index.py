@@ -104,7 +104,7 @@ class Index:
         record = self._add(Ref(header.name, size), len(pages), *standing[:3], parent, pages[-1])
         rows = ((page, record, slot) for slot, page in enumerate(pages))
         self._sql.executemany("INSERT OR REPLACE INTO pointers VALUES (?1, ?2, ?3, (?2 + ?3) % 127)", rows)
-        self.labels.add([labels.Label(header.name, labels.origin(header), saved or time.time())])
+        self.labels.add([labels.Label(header.name, labels.origin(header), header.saved_by(saved or time.time()))])
 
     def add_foreign(self, ref: Ref) -> None:
         self._add(ref, 0, 0, None, None, None, None)

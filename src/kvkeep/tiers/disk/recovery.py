@@ -83,7 +83,8 @@ def label(folder: Folder, database: Database) -> Iterator[None]:
         names = index.labels.missing()
     for start in range(0, len(names), _BATCH):
         files = folder.files(names[start : start + _BATCH])
-        found = [Label(name, origin(head), file.st_mtime) for name, file in files if (head := _header(folder, name))]
+        headers = [(head, file.st_mtime) for name, file in files if (head := _header(folder, name))]
+        found = [Label(head.name, origin(head), head.saved_by(written)) for head, written in headers]
         with database.writing() as index:
             index.labels.add(found)
         yield

@@ -60,6 +60,7 @@ _STEP_RECORDS, _STEP_BYTES = 128, 256 << 20
 """The most that one transaction evicts to get down to a lower cap."""
 _ARRIVAL_SECONDS = 0.1
 """How long the request that first hears of copied records waits for them to be listed."""
+_EXPIRY_STEPS = 8
 _UNWRITABLE = errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO
 
 
@@ -134,7 +135,7 @@ class DiskTier:
             self.discard(names := self.query(lambda index: index.labels.saved_before(before, _STEP_RECORDS)))
             return len(names) == _STEP_RECORDS
 
-        if step() and self._upkeep.is_idle:
+        if all(step() for _ in range(_EXPIRY_STEPS)) and self._upkeep.is_idle:
             self._upkeep.request(lambda: (None for _ in iter(step, False)))
 
     def query(self, question: Callable[[Index], T]) -> T:

@@ -14,7 +14,7 @@ from typing import Any, Protocol, cast
 from kvkeep.core.cover import Piece
 from kvkeep.eviction.policy import Use
 from kvkeep.host.memory import Bytes, Pinning
-from kvkeep.tiers.base import MetadataTier, Pages, Ref, Tier, Written
+from kvkeep.tiers.base import ExpiringTier, MetadataTier, Pages, Ref, Tier, Written
 from kvkeep.tiers.record import Decoder, Header
 from kvkeep.tiers.sealed.cipher import Cipher
 from kvkeep.tiers.staging import Staging
@@ -66,6 +66,10 @@ class SealedTier:
             with self._sealing:
                 header = self._cipher.seal(header, payload, sealed)
             return self.inner.write(header, sealed, score)
+
+    def expire(self, before: float) -> None:
+        if isinstance(self.inner, ExpiringTier):
+            self.inner.expire(before)
 
     def recall(self, name: str) -> str | None:
         text = cast("MetadataTier", self.inner).recall(self._cipher.blind_name(name))
