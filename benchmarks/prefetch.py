@@ -130,9 +130,7 @@ def main():
     settings = {"ram": "1GiB", "disk": "off", "timeout": 10}  # With less, the loads that start at their turn may miss.
     with slow_pool() as url, contextlib.closing(kind({**settings, "pool": url})) as engine:
         seconds = measure(engine)
-    print(
-        f"First tokens of {BATCH} waiting requests with hits of {PREFIX} tokens, {PREFIX * TOKEN_BYTES / 1e6:.0f} MB each"
-    )
+    print(f"First tokens of {BATCH} waiting requests with hits of {PREFIX * TOKEN_BYTES / 1e6:.0f} MB each")
     print(f"Median (least-most) of {ROUNDS} rounds, and the ratio to the same round's RAM hit")
     for at, start in enumerate(["their arrival", "their turn"]):
         print(f"  from {start}")

@@ -70,6 +70,20 @@ def test_hits_reach_ram_while_the_batch_is_full_and_hold_no_blocks(config, valke
         assert rig.counts["loaded_bytes/pool"] == rig.counts["prefetched_bytes/pool"] > 0
 
 
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_they_reach_shared_ram_too_where_ranks_with_the_same_bytes_read_them_once(
+    config, valkey, ram_folder, reads, replicas
+):
+    fill_pool(config, valkey, tp=2, replicas=replicas)
+    with Rig(config, pool=valkey.url, ram_folder=ram_folder, ram="8MiB", tp=2, replicas=replicas) as rig:
+        with full_batch(rig):
+            requests = [rig.add(tokens, 3) for tokens in PROMPTS]
+            wait_for_prefetches(rig, 3)
+            assert len(reads) == 18 // replicas
+        assert (serve(rig, requests), len(reads)) == ([8] * 3, 18 // replicas)
+        assert (rig.counts["hit_tokens/pool"], rig.counts["hit_tokens/ram"]) == (576, 0)
+
+
 def test_a_request_that_waits_for_blocks_is_prefetched_too(config, valkey, reads):
     fill_pool(config, valkey)
     with Rig(config, pool=valkey.url, blocks=20) as rig:

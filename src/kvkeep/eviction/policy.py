@@ -102,3 +102,7 @@ class Use(NamedTuple):
     kept_blocks: float = math.inf
     stores: bool = True
     is_over: bool = False
+
+    def yields_to(self, until: float, level: int) -> bool:
+        """Whether a chunk with these hints ranks above this request's own."""
+        return (until > self.now, level) > (self.until > 0, self.level)

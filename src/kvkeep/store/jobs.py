@@ -24,6 +24,9 @@ from kvkeep.store.metrics.stats import Tally
 JobId = NewType("JobId", int)
 T = TypeVar("T")
 
+HOLD_SECONDS = 60.0
+"""Shared RAM has no leases, since a process may die with them. It spares a waiting request's chunks for this long."""
+
 
 class Chunk(NamedTuple):
     """Consecutive pages of one group."""
@@ -114,6 +117,10 @@ class PrefetchJob:
     seconds: float
     layout: Layout
     chunks: tuple[Chunks, ...]
+    used: tuple[Chunks, ...]
+    """The other chunks of the hit."""
+    use: Use
+    stamp: Stamp
 
 
 @dataclass(frozen=True)

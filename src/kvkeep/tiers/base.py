@@ -176,9 +176,22 @@ class MemoryTier(ABC):
 
     @abstractmethod
     def claim(
-        self, chunks: Sequence[Header], use: Use, pinner: Pinner | None, wanted: Sequence[bool] | None = None
+        self,
+        chunks: Sequence[Header],
+        use: Use,
+        pinner: Pinner | None,
+        wanted: Sequence[bool] | None = None,
+        *,
+        is_awaited: bool = False,
     ) -> Claim:
-        """Mark a request's chunks as used, the most valuable first, and make room for the `wanted` that it lacks."""
+        """Mark a request's chunks as used, the most valuable first, and make room for the `wanted` that it lacks.
+
+        If a request `is_awaited`, it is about to load them, so they replace anything that hints do not put above them.
+        """
+
+    @abstractmethod
+    def spare(self, part: str, keys: Sequence[Key], seconds: float) -> None:
+        """Ask that these pages be left alone for `seconds` from now, or until a loan of them has ended."""
 
     def refresh(self, chunks: Sequence[Header], use: Use) -> None:
         """Only mark them as used."""

@@ -8,22 +8,21 @@ left out, cut short or lost at any step.
 
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kvkeep.core.deadlines import allowance
 from kvkeep.core.extents import aligned
 from kvkeep.core.hints import Visit
 from kvkeep.core.hits import Present, absent
-from kvkeep.core.keys import KEY_BYTES, Key, Keys, page_key
+from kvkeep.core.keys import Keys, page_key
 from kvkeep.core.placement import Span, cells
-from kvkeep.eviction.policy import Use
 from kvkeep.store.jobs import Arrival, Cancel, Chunks, JobId, Prefetched, PrefetchJob, PrefetchOrder
 from kvkeep.store.metrics.miss_reasons import first_fault
 from kvkeep.store.planning.chunk_order import Stretch
 from kvkeep.store.planning.lookup import pages_on_device
-from kvkeep.store.planning.ram_index import Held
+from kvkeep.store.planning.prefetch_destinations import Destination, Missing, PrivateDestination, SharedDestination
 from kvkeep.store.tickets import Lookup, Prefetch
 
 if TYPE_CHECKING:
@@ -33,8 +32,6 @@ MAX_WAITING = 64
 """How far into an engine's queue it looks."""
 _MAX_LINE = 8
 """Requests that are taken on at a time, so that a burst neither holds up a step nor floods a tier with lookups."""
-_RAM_SHARE = 1 / 2
-"""The budget: this much of the RAM tier may be held for requests that wait. Saves have the rest."""
 _MAX_BYTES_IN_FLIGHT = 512 << 20
 """No job starts behind more than this, since a request whose turn comes has to wait for the jobs before its own."""
 _PATIENCE = 5
@@ -54,25 +51,22 @@ class _Waiting:
     is_held: bool
     since: float = field(default_factory=time.monotonic)
     lookup: Lookup | None = None
-    entries: list[int] = field(default_factory=list)
+    entries: list[Hashable] = field(default_factory=list)
     """What is held for it in RAM."""
-    brought: list[int] = field(default_factory=list)
+    brought: list[Hashable] = field(default_factory=list)
     """Those of them that its own job fills."""
     job: JobId | None = None
     arrivals: Sequence[Arrival] = ()
+    has_loaded: bool = False
 
 
-class _Missing(NamedTuple):
-    """A chunk of a hit that neither RAM nor the device has all of."""
+class _Survey(NamedTuple):
+    """A hit, the entries that have some of it, their places, and its missing chunks, the most valuable first."""
 
-    chunk: Chunks
-    size: int
-    is_late: bool
-    overlaps: list[int]
-
-    @property
-    def first_key(self) -> Key:
-        return Key(self.chunk.keys[:KEY_BYTES])
+    stretches: list[Stretch]
+    entries: list[Hashable]
+    places: list[int]
+    missing: list[Missing]
 
 
 @dataclass
@@ -81,7 +75,7 @@ class _OpenPrefetch:
 
     ticket: Prefetch
     request: _Waiting
-    missing: list[_Missing]
+    missing: list[Missing]
     is_cancelled: bool = False
 
 
@@ -90,10 +84,12 @@ class PrefetchPlanner:
 
     def __init__(self, manager: "Manager", ram: int) -> None:
         self._manager = manager
-        self._budget = int(ram * _RAM_SHARE) if manager.lower_tiers else 0
+        shared = manager.shared
+        self._ram: Destination[Any] = SharedDestination(shared) if shared else PrivateDestination(manager, ram)
+        self._budget = self._ram.budget if manager.lower_tiers else 0
         self._used = 0
-        self._holders: Counter[int] = Counter()
-        """By entry: the requests that it is held for. It has one lease, and counts once, for all of them."""
+        self._holders: Counter[Hashable] = Counter()
+        """By entry: the requests that it is held for. It has one hold, and counts once, for all of them."""
         self._waiting: dict[Visit, _Waiting] = {}
         self._line: list[_Waiting] = []
         self._is_blocked = False
@@ -174,7 +170,7 @@ class PrefetchPlanner:
         """By tier, the fraction of these pages that was fetched for this request. Only its first load is told."""
         if (request := self._waiting.get(keys.visit)) is None or not spans:
             return {}
-        arrivals, request.arrivals = request.arrivals, ()
+        arrivals, request.arrivals, request.has_loaded = request.arrivals, (), True
         sizes = [group.page_bytes for group in keys.layout.groups]
         shares, total = {}, sum(len(span.pages) * sizes[span.group] for span in spans)
         for tier in {arrival.tier for arrival in arrivals}:
@@ -191,8 +187,8 @@ class PrefetchPlanner:
             self._leave_line(request)
         unwanted = self._let_go(request.entries)
         if not keys.hints.stores:
-            self._manager.ram.remove(list({*unwanted} & {*request.brought}))
-        self._manager.ram.release(unwanted)
+            self._ram.remove(list({*unwanted} & {*request.brought}))
+        self._ram.let_go(unwanted, were_loaded=request.has_loaded)
         for state in self.open.values():
             is_orphan = self._waiting.get(state.request.keys.visit) is not state.request
             if is_orphan and self._holders.keys().isdisjoint(state.request.brought):
@@ -211,14 +207,15 @@ class PrefetchPlanner:
         manager, state = self._manager, self.open.pop(job)
         request, fault = state.request, first_fault(result.tally for result in results)
         by_rank = [_arrived(request.keys, result.arrivals) for result in results]
-        for missing, entry in zip(state.missing, request.brought, strict=True):
+        are_whole = []
+        for missing in state.missing:
             group, run = missing.chunk.group, missing.chunk.run
-            is_whole = all(present[group][run.start : run.stop].all() for present in by_rank)
-            (manager.ram.publish if is_whole else manager.ram.remove)([entry])
+            are_whole.append(is_whole := all(present[group][run.start : run.stop].all() for present in by_rank))
             if is_whole or fault in ("damaged", "missing"):
                 manager.counters.remember([missing.first_key], fault if fault and not is_whole else "evicted")
-        manager.ram.release(request.brought)
-        request.arrivals, state.ticket.done = results[0].arrivals, True
+        self._ram.filled(request.brought, are_whole)
+        # In shared RAM, one rank fetches for all that have the same bytes.
+        request.arrivals, state.ticket.done = max((result.arrivals for result in results), key=len), True
         manager.counters.time("prefetch", state.ticket)
         if not request.is_held:
             self.end(request.keys)
@@ -249,105 +246,84 @@ class PrefetchPlanner:
 
     def _start(self, request: _Waiting, tokens: int) -> None:
         """Hold what RAM has of a hit, and fetch the rest, unless it has to wait for the budget."""
-        entries, places, missing = self._survey(request, tokens) if tokens > request.held else ([], [], [])
-        room = self._budget - self._used - self._manager.ram.size({*entries} - self._holders.keys())
-        if self._used and sum(aligned(each.size) for each in missing) > room:
+        survey = self._survey(request, tokens if tokens > request.held else 0)
+        room = self._budget - self._used - self._ram.size({*survey.entries} - self._holders.keys())
+        if self._used and sum(aligned(each.size) for each in survey.missing) > room:
             self._is_blocked = True
             return
         self._leave_line(request)
         if room >= 0:
-            self._hold(request, entries)
-            if missing := list(_fitting(missing, room)):
-                self._fetch(request, entries, places, missing)
+            self._hold(request, survey.entries)
+            if missing := list(_fitting(survey.missing, room)):
+                self._fetch(request, survey._replace(missing=missing))
         if not request.is_held and request.job is None:
             self.end(request.keys)
 
-    def _survey(self, request: _Waiting, tokens: int) -> tuple[list[int], list[int], list[_Missing]]:
-        """The entries that hold some of a hit, their places, and its missing chunks, the most valuable first."""
-        manager, keys = self._manager, request.keys
-        groups = enumerate(keys.layout.groups)
+    def _survey(self, request: _Waiting, tokens: int) -> _Survey:
+        keys, groups = request.keys, enumerate(request.keys.layout.groups)
         spans = [Span(index, run.start, run) for index, group in groups for run in group.needed(tokens)]
-        on_device = pages_on_device(keys.layout, tokens, request.held, request.on_device)
-        entries: list[int] = []
-        places: list[int] = []
-        missing: list[_Missing] = []
-        for stretch in manager.uses.stretches(keys, spans, prefix=False):
-            found = manager.ram.cover(keys, stretch.group, stretch.run, stretch.cell_pages, pending=True)
-            for held in found:
-                entries += held.entries
-                places += stretch.places_of(held.run) if held.entries else ()
-            missing += _missing(stretch, found, on_device[stretch.group])
-        return entries, places, sorted(missing, key=lambda chunk: chunk.chunk.places[0])
+        survey = _Survey(self._manager.uses.stretches(keys, spans, prefix=False) if tokens else [], [], [], [])
+        on_device = pages_on_device(keys.layout, tokens, request.held, request.on_device) if tokens else []
+        for stretch in survey.stretches:
+            entries, places, missing = self._ram.survey(stretch, on_device[stretch.group])
+            survey.entries.extend(entries)
+            survey.places.extend(places)
+            survey.missing.extend(missing)
+        survey.missing.sort(key=lambda each: each.chunk.places[0])
+        return survey
 
-    def _fetch(self, request: _Waiting, entries: list[int], places: list[int], missing: list[_Missing]) -> None:
+    def _fetch(self, request: _Waiting, survey: _Survey) -> None:
         manager, keys = self._manager, request.keys
-        ram, use, stamp = manager.ram, manager.uses.describe(keys), manager.stamp(keys)
+        use, stamp = manager.uses.describe(keys), manager.stamp(keys)
         if manager.eraser.forbids(keys, stamp):
             return
-        new = [ram.add(m.chunk, [m.first_key], m.size, m.is_late, m.overlaps, stamp)[0] for m in missing]
-        ram.lease(new)  # Whatever the policy makes of them, they are about to be used.
-        ram.touch(keys, use, entries + new, places + [each.chunk.places[0] for each in missing])
-        placed = ram.reserve(new, lambda victim: not _is_protected(manager, victim, use))
-        ram.release(new)
-        if not placed:
+        if not (reserved := self._ram.reserve(keys, use, survey.entries, survey.places, survey.missing)):
             return
-        request.brought, missing = new[:placed], missing[:placed]
+        request.brought, chunks = [entry for entry, _ in reserved], tuple(chunk for _, chunk in reserved)
         self._hold(request, request.brought)
-        offsets = ram.offsets(request.brought)
-        chunks = tuple(each.chunk._replace(offsets=[at]) for each, at in zip(missing, offsets, strict=True))
+        missing = survey.missing[: len(chunks)]
         size = sum(each.size for each in missing)
         seconds = allowance(_PATIENCE * manager.timeout, self._in_flight() + size)
         spans = [Span(chunk.group, chunk.first, chunk.run) for chunk in chunks]
         ticket = Prefetch(next(manager.job_ids), seconds, keys=keys, size=size, sources=spans)
         request.job, self.open[ticket.id] = ticket.id, _OpenPrefetch(ticket, request, missing)
-        self._orders.append(PrefetchJob(ticket.id, seconds, keys.layout, chunks))
+        used = tuple(_others(survey.stretches, chunks)) if manager.shared else ()
+        self._orders.append(PrefetchJob(ticket.id, seconds, keys.layout, chunks, used, use, stamp))
 
-    def _hold(self, request: _Waiting, entries: list[int]) -> None:
+    def _hold(self, request: _Waiting, entries: list[Hashable]) -> None:
         fresh = list({*entries} - self._holders.keys())
-        self._manager.ram.lease(fresh)
-        self._used += self._manager.ram.size(fresh)
+        self._ram.hold(fresh)
+        self._used += self._ram.size(fresh)
         self._holders.update(entries)
         request.entries += entries
 
-    def _let_go(self, entries: list[int]) -> list[int]:
-        """Returns the entries that are no longer held for any request. They still have their lease."""
+    def _let_go(self, entries: list[Hashable]) -> list[Hashable]:
+        """Returns the entries that are no longer held for any request. `let_go` must follow."""
         unwanted = []
         for entry in entries:
             if left := self._holders.pop(entry) - 1:
                 self._holders[entry] = left
             else:
                 unwanted.append(entry)
-        self._used -= self._manager.ram.size(unwanted)
+        self._used -= self._ram.size(unwanted)
         self._is_blocked &= not unwanted
         return unwanted
 
 
-def _missing(stretch: Stretch, found: list[Held], on_device: Present) -> Iterator[_Missing]:
-    """A cell with any hole is fetched whole, as a save copies it, so that it replaces the shorter entries in it."""
-    size, run = stretch.cell_pages, stretch.run
-    holes = (hole for held in found if not held.entries for hole in cells(held.run, size))
-    overlaps: dict[int, list[int]] = {
-        hole.start // size: [] for hole in holes if not on_device[hole.start : hole.stop].all()
-    }
-    for held in found:
-        overlaps.get(held.run.start // size, []).extend(held.entries)
-    for cell, entries in overlaps.items():
-        (chunk,) = stretch.chunks(range(max(cell * size, run.start), min((cell + 1) * size, run.stop)))
-        page_bytes = stretch.keys.layout.groups[stretch.group].page_bytes
-        yield _Missing(chunk, chunk.pages * page_bytes, chunk.first % size > 0, entries)
-
-
-def _fitting(missing: list[_Missing], room: int) -> Iterator[_Missing]:
+def _fitting(missing: list[Missing], room: int) -> Iterator[Missing]:
     for each in missing:
         if (room := room - aligned(each.size)) < 0:
             return
         yield each
 
 
-def _is_protected(manager: "Manager", entry: int, use: Use) -> bool:
-    """Whether hints put an entry above a request's own chunks."""
-    run = manager.ram.ranking.run(entry)
-    return (run.until > use.now, run.level) > (use.until > 0, use.level)
+def _others(stretches: list[Stretch], chunks: Sequence[Chunks]) -> Iterator[Chunks]:
+    """The chunks of a hit besides these."""
+    fetched = {(chunk.group, chunk.first) for chunk in chunks}
+    for stretch in stretches:
+        for cell in cells(stretch.run, stretch.cell_pages):
+            if (stretch.group, cell.start) not in fetched:
+                yield from stretch.chunks(cell)
 
 
 def _serves(state: _OpenPrefetch, keys: Keys, held: int) -> bool:

@@ -34,7 +34,7 @@ class LoadTask(CopyTask):
         self._runs: list[tuple[int, range]] = []
 
     def start(self) -> None:
-        self._search([read for read in self._job.from_tiers if not self._start_if_located(read)], 0)
+        self._read_tiers()
         stages = self._job.stages
         shares = list(self._batches(self._job.from_ram, stages))
         if stages == 1:
@@ -110,6 +110,9 @@ class LoadTask(CopyTask):
             chunks = [ram[offset : offset + size] for offset in offsets]
             moves += map(Move._make, zip(chunks, place_in_each(first, pages, span), strict=True))
         return moves
+
+    def _read_tiers(self) -> None:
+        self._search([read for read in self._job.from_tiers if not self._start_if_located(read)], 0)
 
     def _start_if_located(self, read: TierRead) -> bool:
         """Start reading the record in which a lookup has found all of these pages, if there is one."""

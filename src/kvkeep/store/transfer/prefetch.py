@@ -14,6 +14,7 @@ from kvkeep.core.keys import split_keys
 from kvkeep.core.layout import Layout
 from kvkeep.core.placement import Span
 from kvkeep.devices.base import Fence, Move
+from kvkeep.host.memory import Bytes
 from kvkeep.host.threads import ThreadPool
 from kvkeep.store.jobs import Arrival, Chunks, LoadJob, Prefetched, PrefetchJob, Result, TierRead
 from kvkeep.store.transfer.copy_guard import CopyGuard
@@ -57,8 +58,8 @@ class _Extents:
 
     pinner = None
 
-    def __init__(self, rank: Resources, layout: Layout, chunks: Sequence[Chunks]) -> None:
-        self.layout, self._rank, self._chunks = layout, rank, chunks
+    def __init__(self, layout: Layout, chunks: Sequence[Chunks], extent: Callable[[int], Bytes]) -> None:
+        self.layout, self._chunks, self._extent = layout, chunks, extent
 
     @property
     def device(self) -> "_Extents":
@@ -71,8 +72,7 @@ class _Extents:
         for record, (group, slots, pages) in moves:
             number, slot = divmod(pages[0], _SLOTS)
             chunk, spec = self._chunks[number], self.layout.groups[group]
-            size = chunk.pages * spec.page_bytes
-            extent = self._rank.ram.view(cast("int", chunk.offsets[0]), aligned(size), None)
+            size, extent = chunk.pages * spec.page_bytes, self._extent(number)
             extent[size:] = 0  # The padding goes to the tiers, and may hold another request's bytes.
             copy_pages(spec, record, slots, extent[:size], slot)
 
@@ -94,10 +94,15 @@ class PrefetchTask(LoadTask):
             )
             for number, chunk in enumerate(job.chunks)
         )
-        extents = cast("Fence", _Extents(rank, job.layout, job.chunks))
+        extents = cast("Fence", _Extents(job.layout, job.chunks, self._extent))
         super().__init__(rank, LoadJob(job.id, job.seconds, (), reads, ()), extents, report)
-        self._backlogs = backlogs
+        self._prefetch, self._backlogs = job, backlogs
         self._arrivals: list[Arrival] = []
+
+    def _extent(self, number: int) -> Bytes:
+        """The memory for one of the job's chunks, with its padding."""
+        chunk = self._prefetch.chunks[number]
+        return self._rank.ram.view(cast("int", chunk.offsets[0]), aligned(self._size(chunk.group, chunk.pages)), None)
 
     def _spawn(self, pool: ThreadPool, guard: CopyGuard, work: Callable[[], None]) -> None:
         super()._spawn(cast("ThreadPool", self._backlogs[pool]), guard, work)

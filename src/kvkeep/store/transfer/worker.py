@@ -30,6 +30,7 @@ from kvkeep.store.transfer.prefetch import Backlog, PrefetchTask
 from kvkeep.store.transfer.resources import Resources
 from kvkeep.store.transfer.save import SaveTask
 from kvkeep.store.transfer.shared_load import SharedLoadTask
+from kvkeep.store.transfer.shared_prefetch import SharedPrefetchTask
 from kvkeep.store.transfer.shared_save import SharedSaveTask
 from kvkeep.store.transfer.task import Task
 
@@ -64,8 +65,11 @@ class Worker:
         elif isinstance(order, Cancel):
             self.cancel(order.job, order.reason)
         else:
-            job = replace(order, layout=layout or order.layout)
-            self._start(job.id, PrefetchTask(self.resources, job, self._backlogs, self._relay))
+            rank, job = self.resources, replace(order, layout=layout or order.layout)
+            rest = job, self._backlogs, self._relay
+            self._start(
+                job.id, SharedPrefetchTask(rank, rank.shared, *rest) if rank.shared else PrefetchTask(rank, *rest)
+            )
 
     def copy(self, job: LoadJob | SaveJob, fence: Fence) -> None:
         """Start a load or a save. The compute thread records `fence` after the pages' last reader and writer."""

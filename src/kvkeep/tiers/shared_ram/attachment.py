@@ -56,14 +56,14 @@ class Attachment:
                 return
         self._let_go()
 
-    def claim(self, chunks: Sequence[Chunk], use: Use, pinner: Pinner | None) -> "ArenaClaim":
+    def claim(self, chunks: Sequence[Chunk], use: Use, pinner: Pinner | None, is_awaited: bool) -> "ArenaClaim":
         """Call it after `enter`. The claim leaves."""
         table = self.table
         new = [header.size for header, part, is_wanted in chunks if is_wanted and not table.find(part, header.keys[-1])]
         if new and use.stores:
             with contextlib.suppress(OSError):  # Fresh memory is slow, so it is taken before the lock.
                 self.file.reserve_arena(self.file.header.top + sum(map(aligned, new)))
-        return ArenaClaim(self, chunks, self.writer.make_room(chunks, use, pinner is not None), pinner)
+        return ArenaClaim(self, chunks, self.writer.make_room(chunks, use, pinner is not None, is_awaited), pinner)
 
     def prepare(self, end: int, pinner: Pinner | None) -> None:
         """Reserve and map the arena up to `end`, or pin it, as far as the file system has plenty of room."""

@@ -121,7 +121,13 @@ class SharedRamTier(MemoryTier):
         return ArenaLoan(attachment, covers, seconds)
 
     def claim(
-        self, chunks: Sequence[Header], use: Use, pinner: Pinner | None, wanted: Sequence[bool] | None = None
+        self,
+        chunks: Sequence[Header],
+        use: Use,
+        pinner: Pinner | None,
+        wanted: Sequence[bool] | None = None,
+        *,
+        is_awaited: bool = False,
     ) -> Claim:
         wanted = [True] * len(chunks) if wanted is None else wanted
         listed = [Chunk(chunk, self.part(chunk.part), flag) for chunk, flag in zip(chunks, wanted, strict=True)]
@@ -130,7 +136,7 @@ class SharedRamTier(MemoryTier):
                 if not ((attachment := self._current(creates=any(wanted))) and attachment.enter()):
                     raise RestingError("it has been cleared")
                 on_failure.callback(attachment.leave)
-                claim = attachment.claim(listed, use, pinner)
+                claim = attachment.claim(listed, use, pinner, is_awaited)
             except OSError as error:
                 if not isinstance(error, RestingError):
                     self._state = TierState.DEGRADED if self._attachment else TierState.DOWN
@@ -147,6 +153,12 @@ class SharedRamTier(MemoryTier):
             )
         attachment.writer.space.refusal = None
         return claim
+
+    def spare(self, part: str, keys: Sequence[Key], seconds: float) -> None:
+        if table := self.table():
+            for _, record, _ in table.locate(self.part(part), keys):
+                if record is not None:
+                    table.lent[record.row] = time.time() + seconds
 
     def watch(self) -> Watch:
         return PageWatch(self.table, self.part)

@@ -72,7 +72,7 @@ class Writer:
             finally:
                 self._lock.release()
 
-    def make_room(self, chunks: Sequence[Chunk], use: Use, is_pinned: bool) -> Room:
+    def make_room(self, chunks: Sequence[Chunk], use: Use, is_pinned: bool, is_awaited: bool) -> Room:
         """Note a request, and list the chunks that the tier lacks."""
         table = self._table
         with self._turn() as victims:
@@ -84,6 +84,8 @@ class Writer:
             spared = {record.row for records in holders for record in records}
             rows = dict(zip(lacking, self._free_rows(victims, len(lacking), spared), strict=False))
             victims.note(use, self._describe(chunks, holders, rows, use))
+            if is_awaited and rows:
+                spared |= {*rows.values(), *self._above(use)}
             new, evicted = self._place(victims, chunks, rows, self._owner + PINNED * is_pinned, spared)
             for at, (row, *_) in new.items():
                 table.request[row], table.parent[row] = use.request, tag(use.parents[at] or b"")
@@ -138,6 +140,13 @@ class Writer:
             request.rows.extend([new[at]] if at in new else [])
             request.places.extend([place] * (len(records) + (at in new)))
         return request
+
+    def _above(self, use: Use) -> list[int]:
+        """The records that hints put above a request's own."""
+        table = self._table
+        until, level = (view(column)[: table.header.rows] for column in (table.until, table.level))
+        suspects = np.flatnonzero((until > use.now) | (level > use.level)).tolist()
+        return [row for row in suspects if use.yields_to(table.until[row], table.level[row])]
 
     def _free_rows(self, victims: Victims, count: int, spared: set[int]) -> list[int]:
         """Rows are scarce only if chunks are tiny or the file system is full. The lowest records then go."""
