@@ -56,7 +56,7 @@ class Workload:
     def open_store(self, *, sequences: int, **settings: Any) -> Store:
         """A store with RAM for so many sequences, and no tier or trace that `settings` does not name."""
         ram = sequences * self.size * local_processes()
-        off = dict.fromkeys(("disk", "pool", "trace", "key_file", "kv_shards"), "off")
+        off = dict.fromkeys(("ram_folder", "disk", "pool", "trace", "key_file", "kv_shards"), "off")
         return Store(**{**off, "ram": f"{ram}B", "timeout": _PATIENCE_SECONDS, "copier": self._copier, **settings})
 
     def new_keys(self) -> Keys:
