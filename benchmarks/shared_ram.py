@@ -51,7 +51,9 @@ def hit():
             keys, times = work.new_keys(), {"private": [], "shared": []}
             with contextlib.ExitStack() as stack:
                 folders = ["off", *[stack.enter_context(folder_in_memory())] * 2]
-                private, shared, other = (stack.enter_context(work.open_store(sequences=1, ram_folder=f)) for f in folders)
+                private, shared, other = (
+                    stack.enter_context(work.open_store(sequences=1, ram_folder=f)) for f in folders
+                )
                 work.save(private, keys)
                 work.save(other, keys)
                 other.close()
@@ -66,7 +68,9 @@ def hit():
                         work.load(store, keys)
                         times[case].append(time.perf_counter() - start)
             ours, theirs = (statistics.median(times[case]) * 1000 for case in ("shared", "private"))
-            print(f"{name}, {tokens:,} tokens: shared {ours:.2f} ms, private {theirs:.2f} ms, ratio {ours / theirs:.3f}")
+            print(
+                f"{name}, {tokens:,} tokens: shared {ours:.2f} ms, private {theirs:.2f} ms, ratio {ours / theirs:.3f}"
+            )
 
 
 def _open(settings):
@@ -103,7 +107,8 @@ def rate(path, blocks, policy="adaptive"):
     one = hit_rate(requests, 1, ram=f"{size}B", ram_folder="off", policy=policy)
     quarters = hit_rate(requests, PROCESSES, ram=f"{size // PROCESSES}B", ram_folder="off", policy=policy)
     print(f"{policy}, {int(blocks):,} blocks, {len(requests):,} requests: one process {one:.4f}")
-    print(f"  four that share {shared:.4f} ({shared / one:.1%}), four private quarters {quarters:.4f} ({quarters / one:.1%})")
+    print(f"  four that share {shared:.4f} ({shared / one:.1%})")
+    print(f"  four private quarters {quarters:.4f} ({quarters / one:.1%})")
 
 
 def _sequence(number, chunks=50):

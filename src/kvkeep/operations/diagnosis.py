@@ -34,6 +34,8 @@ from kvkeep.settings import MIN_DISK_SIZE, Settings, load_settings
 from kvkeep.tiers.disk.drives import survey
 from kvkeep.tiers.disk.folder import Folder
 from kvkeep.tiers.sealed.opening import open_cipher
+from kvkeep.tiers.shared_ram import contents
+from kvkeep.tiers.shared_ram.folder import new_cap, problem_with
 
 if TYPE_CHECKING:
     from kvkeep.host.memory import Pinner
@@ -59,7 +61,7 @@ def doctor(**settings: Any) -> list[Finding]:
     """Check the memory, the GPU, the disk tier, the pool and the installed versions against these settings."""
     chosen, has_gpu = load_settings(**settings), _has_gpu()
     return [
-        _ram_room(chosen.host_ram()),
+        *(_shared_ram(chosen, chosen.ram_folder) if chosen.ram_folder else [_ram_room(chosen.host_ram())]),
         _huge_pages(),
         _pinning(_cuda_pinner() if has_gpu else None),
         _copier(chosen.copier, "cuda" if has_gpu else "cpu"),
@@ -86,6 +88,27 @@ def _ram_room(ram: int) -> Finding:
     if ram > available * 0.8:
         return Finding("memory", "warning", f"{detail} That leaves little for an engine that has yet to start.", fix)
     return Finding("memory", "ok", detail)
+
+
+def _shared_ram(settings: Settings, folder: Path) -> list[Finding]:
+    """Check the folder, and the memory that its tier has yet to take."""
+    if problem := problem_with(folder, settings.ram):
+        return [_ram_room(settings.host_ram()), Finding("shared RAM", "problem", problem.detail, problem.fix)]
+    found = contents.survey(folder)
+    cap = found.cap or new_cap(settings)
+    growth, (total, _, free) = max(cap - found.memory, 0), shutil.disk_usage(nearest_existing(folder))
+    detail = f"{folder} holds {format_size(sum(chunk.size for chunk in found.chunks))} of its {format_size(cap)}."
+    fix = ""
+    if found.frozen_holder:
+        detail += f" Process {found.frozen_holder} was stopped with the index locked, so nothing is saved there."
+        fix = "Let that process go on, or end it."
+    elif total and (free < growth or (settings.ram is None and cap == total // 2 < settings.host_ram() // 4)):
+        detail += f" Its file system has only {format_size(total)}, of which {format_size(free)} is free."
+        fix = "Make that larger: in Docker, with --shm-size; in Kubernetes, with an emptyDir whose medium is Memory."
+    elif settings.ram not in (None, cap):
+        detail += f" The cap becomes {format_size(settings.host_ram())} only when no other engine is using the tier."
+        fix = "Give all engines the same ram, and stop them all before one starts again."
+    return [_ram_room(growth), Finding("shared RAM", "warning" if fix else "ok", detail, fix)]
 
 
 def _huge_pages() -> Finding:

@@ -1,6 +1,7 @@
 """List, erase and clear the tier from outside a store. Engines may be using it meanwhile, and nothing is created."""
 
 import contextlib
+import os
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -8,10 +9,9 @@ from typing import NamedTuple
 
 from kvkeep.core.extents import aligned
 from kvkeep.core.stamps import Stamp
-from kvkeep.errors import SettingsError
 from kvkeep.tiers.shared_ram.file import NAME, DamagedFileError, TierFile
-from kvkeep.tiers.shared_ram.folder import problem_with
-from kvkeep.tiers.shared_ram.locks import ATTACHED, COPYING, IndexHeldError, Locks
+from kvkeep.tiers.shared_ram.folder import check_folder
+from kvkeep.tiers.shared_ram.locks import ATTACHED, COPYING, IndexHeldError, Locks, is_stopped
 from kvkeep.tiers.shared_ram.replacing import replace, retire
 from kvkeep.tiers.shared_ram.table import Table
 
@@ -33,13 +33,19 @@ class Survey(NamedTuple):
 
     cap: int | None
     chunks: list[Listed]
+    memory: int = 0
+    """What its file takes, with the index and the room that is free."""
+    frozen_holder: int | None = None
+    """The id of a stopped process that has locked the index."""
 
 
 def survey(folder: Path) -> Survey:
     if (file := _open(folder)) is None:
         return Survey(None, [])
     table = Table(file)
-    return Survey(file.cap, [_listed(table, row) for row in table.rows()])
+    chunks = [Listed(table.stamp(row), aligned(table.size[row]), table.saved[row]) for row in table.rows()]
+    holder = file.header.holder
+    return Survey(file.cap, chunks, os.fstat(file.fd).st_blocks * 512, holder if is_stopped(holder) else None)
 
 
 def erase(folder: Path, selects: Callable[[Stamp, float], bool], dry_run: bool = False) -> list[int]:
@@ -92,13 +98,8 @@ def erase_rows(table: Table, rows: Sequence[int], patience: float) -> None:
             time.sleep(_PAUSE_SECONDS if waiting else 0)
 
 
-def _listed(table: Table, row: int) -> Listed:
-    return Listed(table.stamp(row), aligned(table.size[row]), table.saved[row])
-
-
 def _open(folder: Path) -> TierFile | None:
-    if problem := problem_with(folder):
-        raise SettingsError(f"{problem.setting}: {problem.detail} {problem.fix}")
+    check_folder(folder)
     try:
         return TierFile.open(folder)
     except DamagedFileError:

@@ -61,7 +61,7 @@ class Locks:
             for pause in _tries(seconds):
                 if has_it := self._set(INDEX, fcntl.F_WRLCK):
                     break
-                if pause == _LONGEST_PAUSE and (header.turn == self._stuck_turn or _is_stopped(header.holder)):
+                if pause == _LONGEST_PAUSE and (header.turn == self._stuck_turn or is_stopped(header.holder)):
                     break
             if not has_it:
                 self._stuck_turn = header.turn
@@ -98,7 +98,7 @@ def _tries(seconds: float) -> Iterator[float]:
         yield pause
 
 
-def _is_stopped(pid: int) -> bool:
+def is_stopped(pid: int) -> bool:
     """Whether a signal or a debugger has stopped the process. One in another container cannot be seen."""
     try:
         return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2][:1] in (b"T", b"t")

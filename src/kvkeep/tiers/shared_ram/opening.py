@@ -11,7 +11,7 @@ from kvkeep.host.sizes import format_size
 from kvkeep.settings import Settings
 from kvkeep.tiers.sealed.key import key_id
 from kvkeep.tiers.shared_ram.file import DamagedFileError, TierFile
-from kvkeep.tiers.shared_ram.folder import new_cap, problem_with
+from kvkeep.tiers.shared_ram.folder import check_folder, new_cap
 from kvkeep.tiers.shared_ram.locks import ATTACHED, Locks
 from kvkeep.tiers.shared_ram.replacing import replace
 from kvkeep.tiers.shared_ram.tier import Options, SharedRamTier
@@ -26,19 +26,27 @@ def open_shared_ram(settings: Settings, *, sets_cap: bool = True) -> SharedRamTi
     """Open the shared RAM tier, or refuse its folder by name."""
     if (folder := settings.ram_folder) is None or settings.ram == 0:
         return None
-    if problem := problem_with(folder, settings.ram):
-        raise SettingsError(f"{problem.setting}: {problem.detail} {problem.fix}")
+    check_folder(folder, settings.ram)
     try:
         folder.mkdir(0o700, parents=True, exist_ok=True)
-        cap = _settle_cap(folder, settings.ram if sets_cap else None) or new_cap(settings)
+        cap = _settle_cap(folder, settings.ram if sets_cap else None) or _first_cap(settings)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):  # A full file system may pass.
             raise SettingsError(
                 f"ram_folder: {folder} cannot be used ({error.strerror}). Example: /dev/shm/kvkeep"
             ) from None
-        cap = new_cap(settings)
+        cap = _first_cap(settings)
     patience = max(settings.timeout / 4, _LEAST_PATIENCE)
     return SharedRamTier(folder, Options(cap, POLICIES[settings.policy], patience, key_id(settings), settings.max_age))
+
+
+def _first_cap(settings: Settings) -> int:
+    if (cap := new_cap(settings)) < settings.host_ram() // 4:
+        log.warning(
+            "The shared RAM tier in %s gets only %s, half of its file system. In Docker, --shm-size makes that larger.",
+            *(settings.ram_folder, format_size(cap)),
+        )
+    return cap
 
 
 def _settle_cap(folder: Path, explicit: int | None) -> int | None:

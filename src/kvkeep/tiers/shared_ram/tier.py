@@ -24,6 +24,7 @@ from kvkeep.tiers.record import Header
 from kvkeep.tiers.shared_ram.attachment import ArenaLoan, Attachment
 from kvkeep.tiers.shared_ram.contents import erase_rows
 from kvkeep.tiers.shared_ram.file import TierFile
+from kvkeep.tiers.shared_ram.folder import problem_with
 from kvkeep.tiers.shared_ram.table import Table
 from kvkeep.tiers.shared_ram.watch import PageWatch
 from kvkeep.tiers.shared_ram.writer import Chunk
@@ -191,6 +192,8 @@ class SharedRamTier(MemoryTier):
             if self._attachment is attachment and not self._closing.is_set():
                 self._attachment = None
                 self._former += [attachment] if attachment else []
+                if creates and (problem := problem_with(self._folder)):  # It may have been unmounted.
+                    raise OSError(problem.detail.rstrip("."))
                 if file := TierFile.open_or_create(self._folder, self._cap) if creates else TierFile.open(self._folder):
                     self._attachment = Attachment(file, self._options.policy, self._options.patience, self._pinning)
                     self._cap = file.cap

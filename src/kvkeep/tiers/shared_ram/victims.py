@@ -50,35 +50,20 @@ class Victims:
         self._serials, self._uses = np.zeros(0, np.int64), np.zeros(0, np.int64)
         """The two columns, as this process saw them last."""
         self._version = -1, -1, -1
+        self._unheard: set[int] = set()
+        """The records whose latest use has yet to be ranked."""
         self._untold: tuple[Any, ...] = ()
 
-    def catch_up(self) -> None:
-        """Hear of all that other processes have added, used and removed."""
-        table, header, ranking = self._table, self._header, self.ranking
-        if self._version == (version := (header.head, header.changes, header.hits)):
-            return
-        self._version, entries, count = version, self._journal.read(), header.rows
-        serials, uses = view(table.serial)[:count].copy(), view(table.used)[:count].copy()
-        self._grow(count)
-        is_other = serials != self._serials
-        ranking.remove(filter(ranking.__contains__, np.flatnonzero(is_other).tolist()))
-        touched = np.flatnonzero((is_other | (uses != self._uses)) & (serials != 0))
-        unheard = set(touched.tolist())
-        self._serials, self._uses = serials, uses
-        for entry in entries:
-            serial, clock, fields, chain, *lists = marshal.loads(entry)
-            rows, places, over = (array("i", packed).tolist() for packed in lists)
-            # A row with a later serial has been reused since.
-            kept = [at for at, found in enumerate(serials[rows].tolist()) if 0 < found <= serial]
-            rows, places = [rows[at] for at in kept], [places[at] for at in kept]
-            use = Use(*fields)._replace(chain=None if chain is None else array("q", chain))
-            self._apply(use, clock, rows, places, [row for row in over if 0 < serials[row] <= serial])
-            unheard.difference_update(rows)
-        for row in touched[(view(table.until)[touched] > time.time()) | (view(table.level)[touched] > 0)].tolist():
-            if row not in unheard and any(map(gt, (table.until[row], table.level[row]), ranking.hints(row))):
-                unheard.add(row)  # It has inherited hints.
-        if unheard:
-            self._adopt(np.array(list(unheard)))
+    def catch_up(self, *, has_lock: bool = False) -> None:
+        """Hear of all that other processes have added, used and removed.
+
+        Without the lock, a request may be on its way into the journal. Only a backlog is then ranked by its columns.
+        """
+        self._hear()
+        if self._unheard and (has_lock or len(self._unheard) > _MOST_RUNS):
+            rows, self._unheard = np.array(list(self._unheard)), set()
+            if len(rows := rows[self._serials[rows] != 0]):
+                self._adopt(rows)
 
     def note(self, use: Use, request: Request) -> None:
         """Rank a request's records, and the free rows that its new chunks may get. `tell` must follow."""
@@ -118,6 +103,31 @@ class Victims:
                 self._table.file.reserve("learnt", 0, len(text))
                 self._table.file.view("learnt")[: len(text)] = text
                 self._header.learnt = len(text)
+
+    def _hear(self) -> None:
+        table, header, ranking = self._table, self._header, self.ranking
+        if self._version == (version := (header.head, header.changes, header.hits)):
+            return
+        self._version, entries, count = version, self._journal.read(), header.rows
+        serials, uses = view(table.serial)[:count].copy(), view(table.used)[:count].copy()
+        self._grow(count)
+        is_other = serials != self._serials
+        ranking.remove(filter(ranking.__contains__, np.flatnonzero(is_other).tolist()))
+        touched = np.flatnonzero((is_other | (uses != self._uses)) & (serials != 0))
+        (unheard := self._unheard).update(touched.tolist())
+        self._serials, self._uses = serials, uses
+        for entry in entries:
+            serial, clock, fields, chain, *lists = marshal.loads(entry)
+            rows, places, over = (array("i", packed).tolist() for packed in lists)
+            # A row with a later serial has been reused since.
+            kept = [at for at, found in enumerate(serials[rows].tolist()) if 0 < found <= serial]
+            rows, places = [rows[at] for at in kept], [places[at] for at in kept]
+            use = Use(*fields)._replace(chain=None if chain is None else array("q", chain))
+            self._apply(use, clock, rows, places, [row for row in over if 0 < serials[row] <= serial])
+            unheard.difference_update(rows)
+        for row in touched[(view(table.until)[touched] > time.time()) | (view(table.level)[touched] > 0)].tolist():
+            if row not in unheard and any(map(gt, (table.until[row], table.level[row]), ranking.hints(row))):
+                unheard.add(row)  # It has inherited hints.
 
     def _apply(self, use: Use, clock: int, rows: list[int], places: list[int], over: list[int]) -> None:
         ranking = self.ranking

@@ -117,7 +117,7 @@ class Writer:
             try:
                 victims.catch_up()  # Most of it, before others have to wait.
                 with self._locks.index(self._patience):
-                    victims.catch_up()
+                    victims.catch_up(has_lock=True)
                     self.space.catch_up()
                     yield victims
             except OSError:
@@ -169,6 +169,8 @@ class Writer:
             record = None
             while row in victims.ranking and header.size <= table.file.cap:
                 if record := self.space.add(row, part, header.keys, header.size, owner):
+                    break
+                if self.space.refusal and header.size > table.header.arena:  # No eviction could make room.
                     break
                 lowest = lowest or self._lowest(victims, len(rows) - len(placed), spared)[::-1] or [row]
                 if not table.serial[victim := lowest.pop()]:  # It is one of the new ones.
