@@ -109,7 +109,7 @@ def _summarise(settings: Settings, chosen: Sequence[Drive], progress: Progress |
     if settings.ram_folder is not None:
         from kvkeep.tiers.shared_ram.contents import survey
 
-        cap, listed = survey(settings.ram_folder)
+        cap, listed, *_ = survey(settings.ram_folder)
         result.ram = DriveStatus(str(settings.ram_folder), cap, sum(chunk.size for chunk in listed), len(listed))
         for stamp, size, saved in listed:
             census.add(stamp, saved, in_ram=size)
