@@ -3,6 +3,7 @@
 import contextlib
 import threading
 import time
+from collections import deque
 from collections.abc import Iterator
 
 from kvkeep.core.extents import Extents, aligned
@@ -14,13 +15,17 @@ _SIZE = 128 << 20
 
 
 class Staging:
-    """One buffer, lent in parts to the threads of one direction of one tier."""
+    """One buffer, lent in parts to the threads of one direction of one tier.
+
+    They are served in turn. Records are dealt out to drives in their order, so any other would leave some drives idle.
+    """
 
     def __init__(self, pinning: Pinning) -> None:
         self._pinning = pinning
         self._memory = HostMemory(_SIZE, pinning)
         self._extents = Extents(_SIZE)
         self._freed = threading.Condition()
+        self._line: deque[object] = deque()
 
     @contextlib.contextmanager
     def borrow(self, size: int, pinner: Pinner | None, deadline: float) -> Iterator[Bytes]:
@@ -28,9 +33,7 @@ class Staging:
         size = aligned(size)
         share = min(size, _SIZE)
         with self._freed:
-            while (offset := self._extents.take(share)) is None:
-                if not self._freed.wait(deadline - time.monotonic()):
-                    raise TimeoutError("no staging memory became free")
+            offset = self._take_in_turn(share, deadline)
             memory, extents = self._memory, self._extents
         try:
             yield memory.view(offset, size, pinner) if size == share else allocate(size)
@@ -49,3 +52,14 @@ class Staging:
 
     def close(self) -> None:
         self._memory.close()
+
+    def _take_in_turn(self, size: int, deadline: float) -> int:
+        self._line.append(turn := object())
+        try:
+            while self._line[0] is not turn or (offset := self._extents.take(size)) is None:
+                if not self._freed.wait(deadline - time.monotonic()):
+                    raise TimeoutError("no staging memory became free")
+            return offset
+        finally:
+            self._line.remove(turn)
+            self._freed.notify_all()

@@ -7,6 +7,7 @@ import os
 import struct
 import threading
 from collections.abc import Iterator
+from functools import partial
 
 from kvkeep.tiers.disk.folder import Folder, record_name
 
@@ -17,10 +18,6 @@ _EVENT = struct.Struct("iIII")
 _CLOSE_WRITE, _MOVED_FROM, _MOVED_TO, _CREATE = 0x8, 0x40, 0x80, 0x100
 _MOVE_SELF, _OVERFLOW, _IGNORED = 0x800, 0x4000, 0x8000
 
-_spare: list[int] = []
-"""Instances that are kept for the next store, since closing one takes the kernel some 20 ms."""
-os.register_at_fork(after_in_child=_spare.clear)
-
 
 class Arrivals:
     """It has no thread: the kernel queues the events until `poll` reads them.
@@ -29,11 +26,10 @@ class Arrivals:
     """
 
     def __init__(self, folder: Folder) -> None:
-        self._folder, self._process = folder, os.getpid()
+        self._folder = folder
         self._lock = threading.Lock()
         self._fd: int | None = None
         self._is_watching = self._is_closed = False
-        self._watches: set[int] = set()
         self._own_move = 0
         self._created: set[bytes] = set()
         """The files that may still be being written."""
@@ -43,7 +39,7 @@ class Arrivals:
         """Start, or follow the folder if it has been replaced. Call this before listing it."""
         with self._lock:
             if self._fd is None and not self._is_closed:
-                if (fd := _instance()) < 0:
+                if (fd := _libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)) < 0:
                     message = "Records that are copied into %s will be found only at a start (inotify: %s)."
                     log.info(message, self._folder.root, os.strerror(ctypes.get_errno()))
                     return
@@ -70,22 +66,18 @@ class Arrivals:
 
     def close(self) -> None:
         self._is_closed = True
-        if os.getpid() == self._process and self._lock.acquire(timeout=1):  # A thread may be stuck in the drive.
+        if self._lock.acquire(timeout=1):  # A thread may be stuck in the drive.
             if self._fd is not None:
-                for watch in self._watches:
-                    _libc.inotify_rm_watch(self._fd, watch)
-                list(_events(self._fd))
-                _spare.append(self._fd)
+                os.close(self._fd)
             self._fd = None
             self._lock.release()
 
     def _add_watches(self) -> bool:
         if self._fd is not None:
-            mask = _CREATE | _CLOSE_WRITE | _MOVED_TO | _MOVE_SELF
-            self._watches.add(_libc.inotify_add_watch(self._fd, bytes(self._folder.incoming), _MOVED_FROM))
-            self._watches.add(_libc.inotify_add_watch(self._fd, bytes(self._folder.root), _CLOSE_WRITE | _MOVED_TO))
-            self._watches.add(watch := _libc.inotify_add_watch(self._fd, bytes(self._folder.records), mask))
-            self._is_watching = watch >= 0
+            add = partial(_libc.inotify_add_watch, self._fd)
+            add(bytes(self._folder.root), _CLOSE_WRITE | _MOVED_TO)
+            add(bytes(self._folder.incoming), _MOVED_FROM)
+            self._is_watching = add(bytes(self._folder.records), _CREATE | _CLOSE_WRITE | _MOVED_TO | _MOVE_SELF) >= 0
         return self._is_watching
 
     def _note(self, mask: int, cookie: int, entry: bytes) -> bool:
@@ -104,13 +96,6 @@ class Arrivals:
                 self._news.add(name)
             return True
         return False
-
-
-def _instance() -> int:
-    try:
-        return _spare.pop()
-    except IndexError:
-        return int(_libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC))
 
 
 def _events(fd: int) -> Iterator[tuple[int, int, bytes]]:

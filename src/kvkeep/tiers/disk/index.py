@@ -1,5 +1,6 @@
 """The tables of a folder's index: quota, eviction order, and pointers from pages to records."""
 
+import contextlib
 import sqlite3
 import time
 from collections.abc import Iterable, Mapping, Sequence
@@ -137,13 +138,11 @@ class Index:
     def lowest(self, size: int, most: int = -1) -> list[tuple[Ref, Standing]]:
         """The records with the lowest standing that make up `size` bytes, as far as there are any, up to `most`."""
         found: list[tuple[Ref, Standing]] = []
-        rows = self._sql.execute(
-            "SELECT name, size, until, score, owner FROM records WHERE score IS NOT NULL ORDER BY until, score"
-        )
-        while size > 0 and len(found) != most and (row := rows.fetchone()):
-            found.append((Ref(*row[:2]), Standing(*row[2:])))
-            size -= row[1]
-        rows.close()
+        query = "SELECT name, size, until, score, owner FROM records WHERE score IS NOT NULL ORDER BY until, score"
+        with contextlib.closing(self._sql.execute(query)) as rows:  # An open cursor would keep a lost index open.
+            while size > 0 and len(found) != most and (row := rows.fetchone()):
+                found.append((Ref(*row[:2]), Standing(*row[2:])))
+                size -= row[1]
         return found
 
     def standing(self, name: bytes) -> Standing:

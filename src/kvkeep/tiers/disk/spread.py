@@ -27,13 +27,13 @@ class Spread(Generic[D]):
     def __init__(self, spaces: Mapping[D, Space]) -> None:
         self._caps = {drive: max(space.cap, 1) for drive, space in spaces.items()}
         self._room = {drive: space.room for drive, space in spaces.items()}
-        self._turns: dict[tuple[str, bool], dict[D, float]] = {}
+        self._turns: dict[str, dict[D, float]] = {}
 
     def choose(self, chunk: Header, size: int) -> D:
         """The drive for a record that takes `size` bytes."""
         roomy = [drive for drive, room in self._room.items() if room >= size]
-        if (turns := self._turns.get((chunk.part, bool(roomy)))) is None:
-            turns = self._turns[chunk.part, bool(roomy)] = {
+        if (turns := self._turns.get(chunk.part)) is None:
+            turns = self._turns[chunk.part] = {
                 drive: int.from_bytes(digest(chunk.name, str(at))[:4]) / 2**32 for at, drive in enumerate(self._caps)
             }
         if roomy:
