@@ -49,6 +49,14 @@ def test_json_has_every_hop_beside_its_limit_and_nothing_is_left(bench, folder, 
     assert os.listdir(folder) == []
 
 
+def test_several_drives_are_measured_together(bench, folder):
+    drives = [argument for name in "ab" for argument in ("--disk", str(folder / name))]
+    results = json.loads(bench("--json", *drives)[1])["results"]
+    assert [result["name"] for result in results] == HOPS
+    assert sum("on each of 2 drives" in result["limit"] for result in results) == 2
+    assert os.listdir(folder) == []
+
+
 def test_the_table_shows_a_miss_as_plainly_as_a_win(bench, monkeypatch):
     hops = [hop.Hop("fast", [8, 9, 7], [10, 10, 10], "a copy", 0.8), hop.Hop("slow", [1], [4], "a file", 0.8)]
     monkeypatch.setattr(suite, "measure", lambda *_, **__: hops)

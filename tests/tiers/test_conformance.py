@@ -30,14 +30,14 @@ class Kind(NamedTuple):
     name: object
 
 
-def on_disk(disk):
+def on_disk(disk, drives=()):
     def path(name):
-        return disk / "kvkeep-records" / f"{name.hex()}.safetensors"
+        return next(disk.rglob(f"{name.hex()}.safetensors"))
 
     def set_(name, data):
         path(name).unlink() if data is None else path(name).write_bytes(data)
 
-    return {"disk": disk}, lambda name: path(name).read_bytes(), set_
+    return {"disk": [disk / name for name in drives] or disk}, lambda name: path(name).read_bytes(), set_
 
 
 def in_valkey(url, nodes):
@@ -70,9 +70,20 @@ def as_objects(pool):
     return {"disk": "off", "pool": pool.url}, lambda name: pool.get(path_of(name)), set_
 
 
-WITH_POINTERS = ["disk", "valkey", *(pytest.param(name, marks=pytest.mark.slow) for name in ("cluster", "mooncake"))]
+WITH_POINTERS = [
+    "disk",
+    "drives",
+    "valkey",
+    *(pytest.param(name, marks=pytest.mark.slow) for name in ("cluster", "mooncake")),
+]
 with_pointers = pytest.mark.parametrize("kind", WITH_POINTERS, indirect=True)
 """These find a record by any of its pages. The others need its last, and `test_object_search.py` covers that."""
+
+
+@pytest.fixture
+def drives(disk):
+    """The parent of three."""
+    return disk
 
 
 @pytest.fixture(params=[*WITH_POINTERS, "folder", pytest.param("s3", marks=pytest.mark.slow)])
@@ -83,6 +94,8 @@ def kind(request):
             settings, get, set_ = as_objects(place)
         elif request.param == "disk":
             settings, get, set_ = on_disk(place)
+        elif request.param == "drives":
+            settings, get, set_ = on_disk(place, "abc")
         elif request.param == "mooncake":
             settings, get, set_ = in_mooncake(place.url, stack.enter_context(contextlib.closing(place.client())))
         else:
@@ -118,7 +131,8 @@ def located(tier, keys, part="0"):
 
 
 def found(tier, keys, part="0"):
-    return [(run.start, run.stop, ref and ref.name, first) for run, ref, first in located(tier, keys, part)]
+    """Of several drives, a name is followed by its drive's number."""
+    return [(run.start, run.stop, ref and ref.name[:16], first) for run, ref, first in located(tier, keys, part)]
 
 
 def read(tier, ref):
@@ -129,7 +143,7 @@ def read(tier, ref):
 def test_another_user_of_the_tier_reads_back_the_exact_record(kind, page):
     header, tier = keep(kind.open(), chain(3), page=page), kind.open()
     ((_, ref, _),) = located(tier, header.keys)
-    assert (ref.name, ref.size) == (kind.name(header), aligned(header.size) + 4096)
+    assert (ref.name[:16], ref.size) == (kind.name(header)[:16], aligned(header.size) + 4096)
     read_header, chunk = read(tier, ref)
     assert read_header == header
     assert np.array_equal(chunk, content(header))
@@ -142,7 +156,7 @@ def test_locate_answers_for_several_runs_with_their_holes(kind):
     assert found(tier, keys) == [(0, 4, first.name, 0), (4, 8, None, 4), (8, 12, last.name, 8)]
     assert found(tier, keys[2:9]) == [(0, 2, first.name, -2), (2, 6, None, 2), (6, 7, last.name, 6)]
     covers = tier.locate([Pages("0", keys[:4]), Pages("1", keys[:4]), Pages("0", keys[10:])])
-    assert [[ref and ref.name for _, ref, _ in pieces] for pieces in covers] == [[first.name], [None], [last.name]]
+    assert [[ref and ref.name[:16] for _, ref, _ in pieces] for pieces in covers] == [[first.name], [None], [last.name]]
     assert tier.locate([]) == tier.refresh([]) == []
 
 
