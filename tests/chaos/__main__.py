@@ -9,7 +9,6 @@ from pathlib import Path
 from kvkeep.host.sizes import format_size
 from tests.chaos import pools
 from tests.chaos.campaign import BrokenPromiseError, Campaign, Plan
-from tests.chaos.tally import FAULTS
 
 
 def main():
@@ -28,14 +27,14 @@ def main():
             campaign.run()
         except BrokenPromiseError as error:
             sys.exit(f"FAILED after {campaign.tally.faults():,} faults, with seed {options.seed}: {error}")
-    report(campaign.tally, time.monotonic() - start)
+    report(campaign.tally, pools.possible_faults(pool), time.monotonic() - start)
 
 
-def report(tally, seconds):
+def report(tally, faults, seconds):
     print(f"{'Fault':<20}{'Injected':>10}{'Met':>10}")
-    for kind in FAULTS:
+    for kind in faults:
         print(f"{kind:<20}{tally[kind]:>10,}{tally[f'met {kind}']:>10,}")
-    print(f"{'all':<20}{tally.faults():>10,}{sum(tally[f'met {kind}'] for kind in FAULTS):>10,}")
+    print(f"{'all':<20}{tally.faults():>10,}{sum(tally[f'met {kind}'] for kind in faults):>10,}")
     print(f"\n{tally['operations']:,} waits in {tally['stores']:,} stores, in {seconds:.0f} s.")
     print(f"The latest ended {max(tally.rows('overrun ms'))} ms past its deadline.")
     sources = ", ".join(f"{tally[f'from {tier}']:,} from {tier}" for tier in ("ram", "disk", "pool"))

@@ -13,9 +13,9 @@ from pathlib import Path
 from kvkeep import Store, operations
 from kvkeep.host.sizes import format_size
 from kvkeep.tiers.disk.folder import Folder
-from tests.chaos import damage
+from tests.chaos import damage, pools
 from tests.chaos.checks import SLACK
-from tests.chaos.tally import FAULTS, Tally
+from tests.chaos.tally import Tally
 from tests.chaos.worker import CAP, CHUNK_TOKENS, PLAIN, SEQUENCES, TIMEOUT, Worker
 from tests.support.engine import Engine
 from tests.support.faults import folder_bytes
@@ -61,9 +61,8 @@ class Campaign:
         if plan.pool:
             self._quotas.append(("frozen pool", plan.faults // 2000 + 1, self._freeze_pool))
             self._quotas.append(("restarted pool", plan.faults // 2000 + 1, self._restart_pool))
-        self._needed = set(FAULTS) - {kind for kind, _, _ in self._quotas}
+        self._needed = set(pools.possible_faults(plan.pool)) - {kind for kind, _, _ in self._quotas}
         """The workers' kinds of fault. Even a short campaign goes on until it has had each."""
-        self._needed -= set() if plan.pool else {kind for kind in FAULTS if "pool" in kind}
         self._damaged_index = None
 
     def run(self):
@@ -200,12 +199,15 @@ class Campaign:
                     raise BrokenPromiseError("a sequence that is saved again still misses")
         own = {*self._folder.index_files(), *map(self._folder.record, self._folder.record_names())}
         files = {str(path) for path in self._plan.folder.rglob("*") if not path.is_dir()}
-        if litter := files - own - {f"{self._plan.folder}/kvkeep-cap"}:
+        for pattern in ("kvkeep-cap", "kvkeep-erasures", "kvkeep-namespaces/*.json"):
+            own.update(map(str, self._plan.folder.glob(pattern)))
+        if litter := files - own:
             raise BrokenPromiseError(f"files were left behind: {sorted(litter)}")
         if folder_bytes(self._plan.folder) > CAP:
             raise BrokenPromiseError(f"the folder holds {folder_bytes(self._plan.folder):,} bytes, over its cap")
         warm, last = self.tally["warm memory"], self.tally["last memory"]
         if last > warm + MEMORY_GROWTH:
             raise BrokenPromiseError(f"the elder grew from {warm:,} to {last:,} bytes")
-        if not self.tally["from disk"]:
-            raise BrokenPromiseError("no load came from disk, so little was checked")
+        for tier in ("disk", "pool") if self._plan.pool else ("disk",):
+            if not self.tally[f"from {tier}"]:
+                raise BrokenPromiseError(f"no load came from the {tier}, so little was checked")

@@ -7,6 +7,7 @@ import logging
 import os
 import threading
 import time
+from collections import Counter
 from functools import partial
 
 from tests.support.engine import Engine
@@ -97,6 +98,12 @@ class Surprises(logging.Handler):
 def holdings():
     """This process's threads and descriptors."""
     return len(os.listdir("/proc/self/task")), len(os.listdir("/proc/self/fd"))
+
+
+def held():
+    """Their names, for a report."""
+    files = [os.path.realpath(f"/proc/self/fd/{number}") for number in os.listdir("/proc/self/fd")]
+    return Counter(thread.name for thread in threading.enumerate()) + Counter(files)
 
 
 def resident_bytes():

@@ -24,6 +24,9 @@ FAULTS = (
     "frozen pool",
     "restarted pool",
     "damaged pool value",
+    "throttled request",
+    "expired credentials",
+    "cut-off body",
     "failed pinning",
     "abort",
 )

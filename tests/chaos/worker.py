@@ -73,10 +73,13 @@ class Worker:
         try:
             self._prepare()
             before = tuple(map(add, checks.holdings(), pools.library_holdings(self._plan.pool)))
+            held = checks.held()
             while not self._tally["stop"]:
                 self._use_a_store(elder)
                 released = self._watch.soon(lambda: all(map(le, checks.holdings(), before)))
-                assert released, f"threads and descriptors are {checks.holdings()}, over {before}"
+                assert released, (
+                    f"threads and descriptors are {checks.holdings()}, over {before}: {checks.held() - held}"
+                )
         except BaseException:
             self._fail(traceback.format_exc())
         os._exit(0)
@@ -85,7 +88,8 @@ class Worker:
         obey_file_modes()
         for target, value in _SCALED.items():
             mock.patch(f"kvkeep.{target}", value).start()
-        self._asked = pools.watch(self._tally)
+        self._pool = pools.access(self._plan.pool, self._tally, self._random)
+        self._asked = pools.watch(self._tally, self._pool.tier)
         logging.getLogger("kvkeep").addHandler(checks.Surprises(self._fail))
         self._calls = SystemCalls(self._tally, self._random)
         self._watch = checks.Stopwatch(self._tally, self._fail)
@@ -103,7 +107,7 @@ class Worker:
         if (store := self._open(elder)) is None:
             return
         self._tally.add("stores")
-        self._vandal = pools.Vandal(self._plan.pool.url, self._random) if store.settings.disk == "off" else None
+        self._harms_pool = store.settings.disk == "off"
         rounds = float("inf") if elder else self._random.randrange(_ROUNDS_A_STORE)
         while rounds > 0 and not self._tally["stop"]:
             engine, tokens = self._random.choices(self._engines, [9, 1])[0], self._random.choice(SEQUENCES)
@@ -121,12 +125,11 @@ class Worker:
             self._tally.set("last memory", checks.resident_bytes())
         with self._watch.within(7 * TIMEOUT + 4, "close"):  # Each of the index's two connections may be busy for 2 s.
             store.close()
-        if self._vandal:
-            self._vandal.close()
+        self._pool.hang_up()
 
     def _open(self, elder):
         ram = "16KiB" if elder else self._random.choice([0] * 6 + ["24KiB", _ROOMY])
-        disk, pool = self._plan.folder, self._plan.pool.url if self._plan.pool else "off"
+        disk, pool = self._plan.folder, self._pool.url
         if self._plan.pool and not elder:
             disk, pool = self._random.choices([(disk, "off"), (disk, pool), ("off", pool)], [6, 1, 2])[0]
         turns = self._tally["read-only turns"]
@@ -144,6 +147,7 @@ class Worker:
             self._calls.arm(kind)
         if self._random.random() < _STALLS:
             self._calls.arm(self._random.choice(["stalled write", "stalled read"]))
+        self._pool.arm()
         self._tally.set("at work", 1)
         with self._calls.size_limit() if self._random.random() < 0.02 else contextlib.nullcontext():
             with self._watch.within(TIMEOUT, "a lookup"):
@@ -167,7 +171,8 @@ class Worker:
         assert not wrong, f"wrong bytes in the pages {wrong}"
         engine.release(request)
         for name, kind in harmed.items():
-            self._tally.fault(kind, name in self._asked if self._vandal else self._path(name) in self._calls.opened)
+            is_met = name in self._asked if self._harms_pool else self._path(name) in self._calls.opened
+            self._tally.fault(kind, is_met)
         self._tally.add("loads")
         for tier in request.ticket.tiers:
             self._tally.add(f"from {tier}")
@@ -191,17 +196,18 @@ class Worker:
 
     def _harm(self, keys, length):
         """Damage records between a lookup and its load. Returns what happened to each."""
-        names = [
-            Header(str(index), tuple(keys.pages(index, cell)), 0).name
+        headers = [
+            Header(str(index), tuple(keys.pages(index, cell)), 0)
             for index, group in enumerate(keys.layout.groups)
             for run in group.needed(length)
             for cell in cells(run, group.cell_pages(CHUNK_TOKENS))
         ]
+        names = [self._pool.name(header) if self._harms_pool else header.name for header in headers]
         harmed = {}
         for name in self._random.sample(names, min(self._random.randrange(7), len(names))):
             other, kind = self._random.choice(names), self._random.choice(["flipped file", *TO_RECORDS])
-            if self._vandal:
-                if self._vandal.harm(name, other):
+            if self._harms_pool:
+                if self._pool.harm(name, other):
                     harmed[name] = "damaged pool value"
             elif TO_RECORDS[kind](self._path(name), self._random, self._path(other)):
                 harmed[name] = kind
