@@ -68,13 +68,13 @@ class Seaweed(Server):
         for part in _PARTS:  # It has no flag for the place of these.
             Path(f"/tmp/seaweedfs-{part}-grpc-{self._ports[f'{part}.port.grpc']}.sock").unlink(missing_ok=True)
 
-    def client(self, prefix=None):
-        """A bare client."""
+    def client(self, prefix=None, port=None):
+        """A bare client, which may go through a proxy's port."""
         from obstore.store import S3Store
 
         keys = {"access_key_id": KEY_ID, "secret_access_key": SECRET, "region": "us-east-1"}
-        endpoint = f"http://127.0.0.1:{self.port}"
-        options = {"client_options": {"allow_http": True}, "retry_config": {"max_retries": 0}}
+        endpoint = f"http://127.0.0.1:{port or self.port}"
+        options = {"client_options": {"allow_http": True}, "retry_config": {"max_retries": 2}}
         return S3Store(BUCKET, prefix=prefix, endpoint=endpoint, **options, **keys)
 
     def takes_writes(self):

@@ -129,7 +129,7 @@ def test_a_refusal_of_the_service_is_one_line(s3, kvkeep):
 
 @pytest.mark.slow
 def test_bench_measures_the_pool_and_leaves_nothing(object_pool, kvkeep, monkeypatch, tmp_path):
-    monkeypatch.setattr("kvkeep.bench.hop._MOST_ROUNDS", 1)
+    monkeypatch.setattr("kvkeep.bench.hop._MOST_ROUNDS", 2)
     flags = "--size", "3MiB", "--geometry", "smollm2-135m", "--disk", "off", "--json"
     status, out, err = kvkeep("bench", "--pool", object_pool.url, *flags)
     assert status == 0, err

@@ -48,7 +48,7 @@ class Bare:
         raise NotImplementedError
 
     def _name(self, number: int) -> str:
-        return str(number)
+        return f"bare-{number}"
 
     def _rate(self, move: Callable[[slice], None], threads: int) -> float:
         shares = [slice(at, None, threads) for at in range(threads)]
@@ -134,7 +134,7 @@ class _Folder(_Objects):
         Path(self.url.path, ROOT).mkdir()
 
     def _name(self, number: int) -> str:
-        return f"{self.url.path}/{ROOT}/{number}"
+        return f"{self.url.path}/{ROOT}/bare-{number}"
 
     def _put(self, share: slice) -> None:
         for name, value in zip(self._names[share], self._values[share], strict=True):

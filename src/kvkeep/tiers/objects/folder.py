@@ -7,6 +7,7 @@ import stat
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future, wait
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -28,7 +29,7 @@ class SharedFolder:
     """A `Storage`. Its files are private to their owner, and to the folder's group if that may write to the folder."""
 
     threads = 16, 8
-    stats_at_once = 32
+    stats_at_once = 256
 
     def __init__(self, folder: str, patience: float) -> None:
         self._folder, self._root = Path(folder), f"{folder}/{ROOT}"
@@ -61,7 +62,7 @@ class SharedFolder:
     def stat(self, path: str) -> Stat | None:
         try:
             with self._open(path) as (fd, size):
-                header = read_header(lambda length: os.pread(fd, length, 0))
+                header = read_header(partial(_read_start, fd))
             return Stat(size, len(header.keys), header.saved)
         except RecordError:  # The next save replaces a file with no header.
             return None
@@ -74,7 +75,7 @@ class SharedFolder:
 
     def get_start(self, path: str, size: int) -> bytes | None:
         with contextlib.suppress(MissingRecordError), self._open(path) as (fd, _):
-            return os.pread(fd, size, 0)
+            return _read_start(fd, size)
         return None
 
     def put(self, path: str, head: bytes, payload: Bytes, pages: int) -> None:
@@ -146,6 +147,11 @@ def _unless_gone() -> Iterator[None]:
     except OSError as error:
         if error.errno not in _GONE:
             raise
+
+
+def _read_start(fd: int, size: int) -> bytes:
+    os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)  # Or the system would read ahead, into the payload.
+    return os.pread(fd, size, 0)
 
 
 def _create(path: str, mode: int) -> int:
