@@ -61,3 +61,11 @@ def test_an_attached_model_drafts_from_its_own_hit_and_saves_no_draft():
         kept.flush()
         assert (passes[0], passes[first], kept.stats().saved_bytes["ram"]) == (70, 6, 64 * 3 * 2 * 16 * 4)
     assert_as_cold(out, generate(model, PROMPT, new=28))
+
+
+def test_a_model_that_drafts_with_its_first_layers_reports_on_the_outer_call():
+    model = tiny()
+    with kvkeep.attach(model, disk="off") as kept:
+        outs = [assisted(model, PROMPT, assistant_early_exit=1)[0] for _ in range(2)]
+    assert (kept.last.cached_tokens, kept.last.reason) == (64, None)
+    assert_as_cold(outs[1], generate(model, PROMPT, new=28))

@@ -28,7 +28,7 @@ def right_padded(*rows):
     return (tensor.flip(1) for tensor in left_padded(*(row.flip(1) for row in rows)))
 
 
-@pytest.mark.parametrize("family", KINDS)
+@pytest.mark.parametrize("family", [*KINDS, "falcon_h1"])
 def test_a_shared_prefix_is_computed_once_and_serves_generate_too(family):
     model = tiny(family)
     with kvkeep.attach(model, disk="off") as kept:
@@ -70,6 +70,16 @@ def test_a_left_padded_batch(family, has_positions):
     cold = score(model, ids, **options)[0]
     assert_close(out, cold)
     assert_close(next_step(out), next_step(cold))
+
+
+def test_a_cache_that_is_computed_on_first_use_outlasts_autocast_but_not_the_weights():
+    model, (ids, mask) = tiny(), left_padded(FIRST, PREFIX)
+    with kvkeep.attach(model, disk="off"), torch.autocast("cpu", torch.bfloat16):
+        early, late = (cache_of(score(model, ids, attention_mask=mask)[0]) for _ in range(2))
+    assert early.get_seq_length() == 79
+    model.load_state_dict(tiny(seed=1).state_dict())
+    with pytest.raises(RuntimeError, match="the model has changed"):
+        late.get_seq_length()
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "qwen3_5_text"])

@@ -78,7 +78,7 @@ class Call:
         self._on_report = arguments.pop("on_report", None)
         if self._on_report is not None and not callable(self._on_report):
             raise TypeError(f"on_report must be a function that takes a report, not {self._on_report!r}")
-        self._report = Report()
+        self._report: Report | None = None
 
     def attempt(self, run_cached: Callable[[], Any], count_tokens: Callable[[], int]) -> Any:
         """The outputs of `run_cached`, or None if the model must run as it would without kvkeep. Either is reported."""
@@ -89,7 +89,7 @@ class Call:
         except (torch.OutOfMemoryError, MemoryError):  # Spare room and whole windows take more than the model would.
             reason = "there was no memory for a cache that can be saved"
         else:
-            self._conclude(self._report)
+            self._conclude()
             return outputs
         self.ran_uncached(count_tokens(), reason)
         return None
@@ -98,7 +98,13 @@ class Call:
         if self.shared.store.is_open:
             self.shared.store.pass_over(tokens)
         self.shared.reports.count_uncached(reason)
-        self._conclude(Report(tokens, reason=reason, miss="uncacheable"))
+        self._report = Report(tokens, reason=reason, miss="uncacheable")
+        self._conclude()
+
+    def publish(self) -> None:
+        """Make this call's report the latest, if it has one."""
+        if self._report is not None:
+            self.shared.reports.publish(self._report)
 
     def check(self, batch: Batch) -> Checked:
         """Raises UnsupportedError if the model cannot be cached. Rows' adapters share the active one's probe."""
@@ -161,10 +167,10 @@ class Call:
                 identity = self.shared.prober.identify(self.model)
         return self.shared.namespaces(self.model, identity, spec)
 
-    def _conclude(self, report: Report) -> None:
-        self.shared.reports.publish(report)
+    def _conclude(self) -> None:
+        self.publish()
         if self._on_report is not None:
-            self._on_report(report)
+            self._on_report(self._report)
 
 
 def _label(model: Any) -> str:

@@ -87,6 +87,7 @@ class Generation:
                 self._call.ran_uncached(count_tokens(self._ids, self._given), reason)
         finally:
             self._tracker = self._mirror = None
+            self._call.publish()  # A model that drafts for itself has made other calls within this one.
             self._call.saver.finish()
 
     def _prefill(self, ids: torch.Tensor, config: Any, arguments: dict[str, Any]) -> Any:

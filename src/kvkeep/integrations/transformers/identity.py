@@ -52,7 +52,7 @@ class Identity:
         """A digest of the family and the devices, under which the probe's verdict is kept."""
         return digest(self.family, *map(str, self.devices)).hex()
 
-    @property
+    @cached_property
     def fields(self) -> dict[str, Any]:
         """What decides the model's KV, in plain values and under names for people."""
         return {
@@ -61,6 +61,9 @@ class Identity:
             "modules": digest(self.modules).hex()[:16],
             **json.loads(spell(self.setup, _IGNORED_SETTINGS | self.unused_fields)),
         }
+
+    def is_like(self, other: "Identity") -> bool:
+        return all(getattr(self, n) == getattr(other, n) for n in ("namespace", "devices", "has_compiled_parts"))
 
     def _digest(self, omit: Set[str]) -> bytes:
         return digest("transformers 1", spell(self.setup, omit), self.modules, self.contents)

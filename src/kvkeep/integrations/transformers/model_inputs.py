@@ -102,6 +102,8 @@ class Batch:
         inputs = model.prepare_inputs_for_generation(
             self.ids[:, :stop], next_sequence_length=stop - start, is_first_iteration=True, **arguments
         )
+        if "logits_to_keep" in arguments:  # Some hybrid models have replaced it with a field of their configuration.
+            inputs["logits_to_keep"] = arguments["logits_to_keep"]
         before = in_own_pass.get()
         try:
             in_own_pass.set(True)

@@ -65,18 +65,23 @@ class Prober:
         self._metadata = metadata
         self._weights = WeightDigests()
         self._verdicts: dict[str, Verdict] = {}
-        self._lock = threading.Lock()
+        self._latest: Identity | None = None
+        self._lock = threading.RLock()
 
     def identify(self, model: Any) -> Identity:
+        """An unchanged model gets the same object again, which has its digests already."""
         with self._lock:
-            return identify(model, self._weights)
+            identity = identify(model, self._weights)
+            if self._latest is None or not identity.is_like(self._latest):
+                self._latest = identity
+            return self._latest
 
     def check(self, model: Any) -> tuple[Identity, CacheSpec, Verdict]:
         """Identify the model as it is now. Raises UnsupportedError with the reason if it cannot be cached."""
         if getattr(model.prepare_inputs_for_generation, "__self__", None) is not model:
             raise UnsupportedError("something else prepares the model's inputs, as prompt tuning does")
         with self._lock:
-            identity = identify(model, self._weights)
+            identity = self.identify(model)
             name = f"probe {VERSION} {identity.name}"
             verdict = self._verdicts.pop(name, None) or self._recall_or_probe(model, name, identity)
             self._verdicts[name] = verdict

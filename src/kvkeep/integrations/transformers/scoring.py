@@ -12,6 +12,7 @@ from transformers import DynamicCache
 from kvkeep.errors import UnsupportedError
 from kvkeep.integrations.transformers.adapters import read_row_adapters
 from kvkeep.integrations.transformers.call import Call, Checked, Shared
+from kvkeep.integrations.transformers.identity import Identity
 from kvkeep.integrations.transformers.handover import check_target, fill
 from kvkeep.integrations.transformers.images import place_images, take_image_inputs
 from kvkeep.integrations.transformers.model_inputs import (
@@ -54,7 +55,7 @@ def _score(call: Call, ids: Any, arguments: dict[str, Any]) -> Any:
     if target is not None:
         fill(target, managed)
     elif use_cache and is_shifted:
-        target = _DeferredCache(partial(_shifted_cache, model, call.shared.prober, checked.identity.namespace, batch))
+        target = _shifted_cache(model, call.shared.prober, checked.identity, batch)
     elif use_cache:
         call.saver.let_go(managed)
         target = managed.inner
@@ -128,14 +129,23 @@ def _parameters(forward: Callable[..., Any]) -> list[str]:
     return [parameter.name for parameter in parameters if parameter.kind is parameter.POSITIONAL_OR_KEYWORD]
 
 
-def _shifted_cache(model: Any, prober: Prober, namespace: bytes, batch: Batch) -> DynamicCache:
-    """The cache that the model writes for a padded batch when it counts the positions itself."""
-    if prober.identify(model).namespace != namespace:
-        raise RuntimeError("the model has changed since the call that returned this cache; pass position_ids to it")
-    filled = DynamicCache(config=model.config.get_text_config(decoder=True))
-    with torch.no_grad():
-        replace(batch, arguments=batch.arguments | {"position_ids": None}).run(model, filled, 0, batch.columns)
-    return filled
+def _shifted_cache(model: Any, prober: Prober, identity: Identity, batch: Batch) -> DynamicCache:
+    """The cache that the model writes for a padded batch when it counts the positions itself, unlike any stored KV."""
+    kind, mask = model.device.type, batch.arguments["attention_mask"].clone()
+    autocast = torch.autocast(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
+    whole = replace(batch, arguments=batch.arguments | {"attention_mask": mask, "position_ids": None})
+
+    def compute() -> DynamicCache:
+        with torch.no_grad(), autocast:
+            if prober.identify(model).family != identity.family:
+                raise RuntimeError(
+                    "the model has changed since the call that returned this cache; give it position_ids"
+                )
+            filled = DynamicCache(config=model.config.get_text_config(decoder=True))
+            whole.run(model, filled, 0, whole.columns)
+        return filled
+
+    return _DeferredCache(compute)
 
 
 class _DeferredCache(DynamicCache):
