@@ -1,3 +1,5 @@
+import socket
+
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
@@ -24,3 +26,11 @@ def kvkeep(monkeypatch, capsys, folder):
     monkeypatch.chdir(folder)
     monkeypatch.setenv("TRANSFORMERS_SDPA_FORCE_GQA", "0")
     return command(monkeypatch, capsys)
+
+
+@pytest.fixture
+def closed_port():
+    """A port on loopback that is ours for the test, and refuses connections."""
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        yield unheard.getsockname()[1]

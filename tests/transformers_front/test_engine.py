@@ -224,6 +224,21 @@ def test_an_answer_ends_where_steps_would_change_the_kv(settings):
         assert_answers(engine.generate([ids(29)], 9), [alone(model, ids(29), 3)])
 
 
+def test_an_answer_ends_where_the_probe_saw_resuming_differ():
+    model = tiny(long_from=64)
+    forward = model.model.rotary_emb.forward
+    model.model.rotary_emb.forward = lambda x, position_ids: forward(x, position_ids / (1 + (position_ids.max() >= 64)))
+    with open_engine(model) as engine:
+        assert_answers(engine.generate([ids(60)], 9), [alone(model, ids(60), 3)])
+
+
+def test_rows_are_not_padded_if_the_model_scales_queries_by_their_column():
+    layers = {"head_dim": 8, "intermediate_size_mlp": 48, "num_local_experts": 2, "no_rope_layer_interval": 2}
+    model, prompts = tiny("llama4_text", floor_scale=64, attention_chunk_size=1024, **layers), [ids(70), ids(40, 1)]
+    with open_engine(model) as engine:
+        assert_answers(engine.generate(prompts, 3), [alone(model, prompt, 3) for prompt in prompts], 2e-5)
+
+
 @pytest.mark.parametrize("family", ["llama", *map(slow, KINDS[1:])])
 def test_fp8_is_close_and_reuse_does_not_change_it(family):
     model, _ = reference(family)

@@ -14,6 +14,7 @@ import requests
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvkeep.integrations.vllm.config import transfer_config
+from tests.support.commands import openai_line
 from tests.support.faults import eventually
 from tests.support.models import REAL_MODEL
 from tests.support.servers import free_port, is_listening
@@ -81,7 +82,9 @@ def test_hits_survive_a_restart_with_another_hash_seed_and_show_in_the_log_and_t
     log = tmp_path / "log"
 
     with server(REAL_MODEL, transfer, log, hash_seed="1", worker_process=False) as client:
-        complete(*client, first)
+        warm = sys.executable, "-m", "kvkeep", "warm", REAL_MODEL, "-", "--server", client[1], "--json"
+        warmed = subprocess.check_output(warm, input=json.dumps(openai_line("first", prompt=first)), text=True)
+        assert json.loads(warmed)["prompt_tokens"] == 400
         eventually(lambda: metric(*client, "kvkeep_saved_bytes_total", tier="disk") == 384 * 46080)
 
     with server(REAL_MODEL, transfer, log, hash_seed="2") as client:

@@ -16,6 +16,7 @@ from kvkeep.cli.operate import clear, doctor, status, verify
 from kvkeep.cli.plan import plan
 from kvkeep.cli.prune import prune
 from kvkeep.cli.run import run
+from kvkeep.cli.warm.command import warm
 from kvkeep.errors import SettingsError
 from kvkeep.host.pool_url import without_passwords
 
@@ -52,7 +53,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (run, batch, vllm_config, plan, bench, status, verify, clear, prune, doctor, keygen):
+for command in (run, batch, warm, vllm_config, plan, bench, status, verify, clear, prune, doctor, keygen):
     app.command()(command)
 
 

@@ -106,7 +106,8 @@ class Engine(Closing):
             config, device = self._model.config.get_text_config(decoder=True), self._model.device
             self._vocabulary = self._model.get_input_embeddings().weight.shape[0]
             # Past these limits, KV depends on how a prompt is cut into steps.
-            self._context = min(filter(None, [context_length(config), identity.rope_limit, verdict.window_limit]))
+            limits = identity.rope_limit, verdict.window_limit, verdict.resume_limit
+            self._context = min(filter(None, [context_length(config), *limits]))
             layout = page_layout(spec, kv_dtype == "fp8")
             size = auto_size(layout, device, batch, self._context, step) if size is None else size
             self._cache = PagedCache(
@@ -129,8 +130,7 @@ class Engine(Closing):
             tokens = workspace_tokens(geometry, batch, self._context, step, max_attended_tokens)
             workspace = Workspace(spec, self._cache, tokens, kv_dtype == "fp8")
             self._sizes = {"device_bytes": geometry.size, "workspace_bytes": workspace.size}
-            # Llama 4 scales its queries by their column, not by their position.
-            can_pad = not verdict.padding_refusal and not getattr(config, "attn_temperature_tuning", False)
+            can_pad = not verdict.padding_refusal and verdict.padding_limit is None
             self._runner: Runner | None = Runner(self._model, spec, self._cache, workspace, can_pad)
         except BaseException:
             if hasattr(self, "_store"):
