@@ -41,7 +41,8 @@ def _from_index(folder: Folder) -> tuple[list[Holding], list[bytes]]:
         labels = Labels(connection)
         if labels.count() <= _FEW_RECORDS:
             return [], record_names(folder)
-        unread, gone = folder.compare(labels.hex_names())
+        unread, gone = folder.compare(labels.all_names())
+        unread.update(labels.missing())
         described = []
         for group in labels.origins(without=gone):
             header = None

@@ -26,6 +26,8 @@ from kvkeep.tiers.record import Header, NewerFormatError, RecordError, check, he
 Checker = Callable[[bytes, int, Iterable[bytes]], Header]
 """Verifies a record that comes in blocks, as `check` does."""
 
+NAME_BYTES = 16
+
 _RECORD = re.compile(r"([0-9a-f]{32})\.safetensors")
 _PARTIAL = re.compile(r"([0-9a-f]{32})\.part")
 _CAP = re.compile(rb"[1-9]\d{6,18}\r?\n")
@@ -98,11 +100,16 @@ class Folder:
             return None
         return status.st_dev, status.st_ino
 
-    def compare(self, listed: Iterable[str]) -> tuple[set[bytes], set[bytes]]:
-        """The records that are not among these names in hex, and those of the names that have no file."""
-        files, expected = set(os.listdir(self.records)), {f"{name}.safetensors" for name in listed}
-        gone = {bytes.fromhex(entry.partition(".")[0]) for entry in expected - files}
-        return _names(files - expected, _RECORD), gone
+    def compare(self, names: bytes) -> tuple[set[bytes], set[bytes]]:
+        """The records that are not among these joined names, and those of the names that have no file.
+
+        It takes no step in Python for each, since there may be a million.
+        """
+        expected = f"{names.hex(' ', NAME_BYTES)} ".replace(" ", ".safetensors ").split() if names else []
+        unlisted = set(files := os.listdir(self.records))
+        unlisted.difference_update(expected)
+        gone = set(expected).difference(files) if len(files) - len(unlisted) < len(expected) else ()
+        return _names(unlisted, _RECORD), _names(gone, _RECORD)
 
     def files(self, names: Iterable[bytes]) -> Iterator[tuple[bytes, os.stat_result]]:
         """Those of the records that have a file, each with its status."""

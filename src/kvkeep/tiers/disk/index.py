@@ -91,14 +91,6 @@ class Index:
         """Whether a record is listed as having a newer format."""
         return self._sql.execute("SELECT 1 FROM records WHERE name = ? AND pages = 0", (name,)).fetchone() is not None
 
-    def hex_names(self) -> list[str]:
-        """All records' names in hex. They come in one row, which is several times as fast as a row for each."""
-        query = "SELECT lower(group_concat(hex(name), ' ')), total(typeof(name) != 'blob') FROM records"
-        joined, odd = self._sql.execute(query).fetchone()
-        if odd:
-            raise sqlite3.DatabaseError("a record's name is no bytes")
-        return str(joined or "").split()
-
     def add(self, header: Header, size: int, standing: Standing, saved: float | None = None) -> None:
         pages = _page_ids(header.part, header.keys)
         parent = _page_ids(header.part, [Key(standing.parent)])[0] if standing.parent else None

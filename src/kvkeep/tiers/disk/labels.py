@@ -9,10 +9,13 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from kvkeep.core.digests import digest
+from kvkeep.tiers.disk.folder import NAME_BYTES
 from kvkeep.tiers.record import Header
 
 SCHEMA = """
-CREATE TABLE IF NOT EXISTS labels (record INTEGER PRIMARY KEY, origin INTEGER NOT NULL, saved REAL NOT NULL);
+CREATE TABLE IF NOT EXISTS labels (record INTEGER PRIMARY KEY, origin INTEGER NOT NULL, saved REAL NOT NULL,
+                                   bytes INTEGER NOT NULL);
+CREATE INDEX IF NOT EXISTS by_origin ON labels (origin, saved, bytes);
 CREATE INDEX IF NOT EXISTS by_saved ON labels (saved);
 CREATE TRIGGER IF NOT EXISTS unlabelled AFTER DELETE ON records BEGIN
     DELETE FROM labels WHERE record = old.id;
@@ -51,7 +54,8 @@ class Labels:
         self._sql = connection
 
     def add(self, labels: Iterable[Label]) -> None:
-        self._sql.executemany("INSERT OR REPLACE INTO labels SELECT id, ?2, ?3 FROM records WHERE name = ?1", labels)
+        query = "INSERT OR REPLACE INTO labels SELECT id, ?2, ?3, size FROM records WHERE name = ?1"
+        self._sql.executemany(query, labels)
 
     def count(self) -> int:
         return int(self._sql.execute("SELECT count(*) FROM labels").fetchone()[0])
@@ -64,10 +68,15 @@ class Labels:
         query = "SELECT CAST(name AS BLOB) FROM records WHERE id NOT IN (SELECT record FROM labels)"
         return [name for (name,) in self._sql.execute(query)] if self.count_missing() else []
 
-    def hex_names(self) -> list[str]:
-        """The labelled records' names in hex, as `Index.hex_names` gives them."""
-        (joined,) = self._sql.execute(f"SELECT lower(group_concat(hex(name), ' ')) FROM {_LABELLED}").fetchone()
-        return str(joined or "").split()
+    def all_names(self) -> bytes:
+        """The names of all records, labelled or not, joined. One row is several times as fast as a row for each."""
+        joined, count = self._sql.execute(
+            "SELECT CAST(coalesce(group_concat(name, ''), '') AS BLOB), (SELECT count(*) FROM records) FROM records "
+            f"WHERE typeof(name) = 'blob' AND length(name) = {NAME_BYTES}"
+        ).fetchone()
+        if len(joined) != count * NAME_BYTES:
+            raise sqlite3.DatabaseError("a record's name is malformed")
+        return bytes(joined)
 
     def names(self, origin: int) -> set[bytes]:
         query = f"SELECT CAST(name AS BLOB) FROM {_LABELLED} WHERE origin = ?"
@@ -81,5 +90,9 @@ class Labels:
         """The totals of each origin, leaving out the records with these names."""
         self._sql.execute("CREATE TEMP TABLE left_out (record INTEGER PRIMARY KEY)")
         self._sql.executemany("INSERT INTO left_out SELECT id FROM records WHERE name = ?", zip(without))
-        query = f"SELECT origin, count(*), sum(size), max(saved), name FROM {_LABELLED} WHERE id NOT IN left_out"
-        return list(map(Origin._make, self._sql.execute(f"{query} GROUP BY origin")))
+        rows = self._sql.execute(
+            "SELECT origin, chunks, total, newest, name FROM records JOIN "
+            "(SELECT origin, count(*) AS chunks, sum(bytes) AS total, max(saved) AS newest, record FROM labels "
+            "WHERE record NOT IN left_out GROUP BY origin) ON id = record"
+        )
+        return list(map(Origin._make, rows))

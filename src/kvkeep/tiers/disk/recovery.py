@@ -93,7 +93,7 @@ def label(folder: Folder, database: Database) -> Iterator[None]:
 def _differences(folder: Folder, database: Database) -> tuple[set[bytes], set[bytes]]:
     """The records that the index lacks, and those that it lists although their files are gone."""
     with database.reading() as index:
-        listed = index.hex_names()
+        listed = index.labels.all_names()
     return folder.compare(listed)
 
 

@@ -21,6 +21,7 @@ from kvkeep.eviction.policy import Use
 from kvkeep.host.memory import Bytes
 from kvkeep.tiers.base import Pages, Ref, Written
 from kvkeep.tiers.disk.drives import on_each
+from kvkeep.tiers.disk.folder import NAME_BYTES
 from kvkeep.tiers.disk.index import Standing, covering
 from kvkeep.tiers.disk.lane import Lane, StalledError, ask
 from kvkeep.tiers.disk.spread import Space, Spread
@@ -36,7 +37,6 @@ _KEYS_AT_ONCE = 2048
 """So few that a drive that is sound answers long before it would be given up on."""
 _READ_PATIENCE, _WRITE_PATIENCE = 0.2, 0.4
 """The share of `timeout` in which an index must answer. A lookup may have no more than a quarter left."""
-_NAME_BYTES = 16
 
 
 @dataclass(eq=False)
@@ -117,7 +117,7 @@ class StripedTier:
         return found
 
     def read(self, ref: Ref, buffer: Bytes, decode: Decoder = decode) -> tuple[Header, Bytes]:
-        member, own = self._members[int(ref.name[_NAME_BYTES:])], Ref(ref.name[:_NAME_BYTES], ref.size)
+        member, own = self._members[int(ref.name[NAME_BYTES:])], Ref(ref.name[:NAME_BYTES], ref.size)
         if member.reads.is_stuck:
             raise MissingRecordError("its drive does not answer")
         try:
