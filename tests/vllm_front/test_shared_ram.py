@@ -9,6 +9,7 @@ from kvkeep.tiers.shared_ram import contents
 from kvkeep.tiers.shared_ram.tier import SharedRamTier
 from tests.vllm_front.engines import prompt
 from tests.vllm_front.rig import GROUPS, Rig
+from tests.vllm_front.sharded import Heads, ShardedRig
 from tests.vllm_front.test_reporting import described, publish, routers_view
 
 
@@ -62,3 +63,12 @@ def test_events_follow_what_another_engine_stores_and_evicts(config, ram_folder)
         rig.scheduler.reset_prefix_cache(reset_connector=True)
         rig.step()
         assert not routers_view(rig)
+
+
+def test_engines_of_two_tensor_parallel_sizes_share_their_shares(config, ram_folder):
+    shared = {"kv_shards": 4, "ram_folder": ram_folder, "ram": "4MiB"}
+    with ShardedRig(config, [Heads(8)] * 2, tp=4, **shared) as rig:
+        assert rig.ask(prompt(100)) == 100
+    with ShardedRig(config, [Heads(8)] * 2, tp=2, change=publish, **shared) as rig:
+        assert (rig.ask(prompt(100)), rig.counts["hit_tokens/ram"], rig.counts["saved_bytes/ram"]) == (4, 96, 0)
+        assert described(rig, "CPU") == described(rig, "GPU")
