@@ -62,11 +62,15 @@ class Cipher:
         return replace(header, tag=encryptor.tag)
 
     def decode(self, sealed: Bytes, into: Bytes) -> tuple[Header, Bytes]:
-        """As `record.decode`, but the record must be authentic too, and its chunk is decrypted into other memory."""
-        header, chunk = record.decode(sealed)
-        decryptor = self._decryptor(header, sealed[: record.head_size(sealed[:8].tobytes())].tobytes())
-        decryptor.update_into(chunk.data, into.data)
-        _authenticate(decryptor, header.tag)
+        """As `record.decode`, but the record must be authentic, and its chunk is decrypted into other memory."""
+        head = sealed[: record.head_size(sealed[:8].tobytes())].tobytes()
+        try:
+            decryptor = self._decryptor(header := record.parse(head), head)
+            decryptor.update_into(sealed[len(head) :][: header.size].data, into.data)
+            _authenticate(decryptor, header.tag)
+        except RecordError:
+            record.decode(sealed)  # The tag covers all that is used. The checksum only tells damage from forgery.
+            raise
         return header, into[: header.size]
 
     def check(self, head: bytes, size: int, payload: Iterable[bytes | memoryview]) -> Header:
