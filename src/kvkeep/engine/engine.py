@@ -8,14 +8,16 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from kvkeep.core.closing import Closing
+from kvkeep.core.digests import digest
 from kvkeep.core.hints import DEFAULT_PRIORITY, HintsLike
 from kvkeep.core.keys import Tokens
+from kvkeep.core.stamps import namespace_id
 from kvkeep.engine.paged_kv import Workspace, WorkspaceError, auto_size, page_layout, workspace_tokens
 from kvkeep.engine.runner import Pass, Runner
 from kvkeep.engine.sampling import Processor, Sampler, Scores, own_stop_tokens
 from kvkeep.errors import PagesLostError, RequestTooLargeError, SettingsError, UnsupportedError
 from kvkeep.host.interrupts import uninterrupted
-from kvkeep.integrations.transformers.identity import context_length, generating_part
+from kvkeep.integrations.transformers.identity import Identity, context_length, generating_part
 from kvkeep.integrations.transformers.probe import Prober
 from kvkeep.paged.cache import PagedCache, Saving, check_count, read_device_size
 from kvkeep.paged.prompt import token_array
@@ -95,6 +97,9 @@ class Engine(Closing):
         self._cancelled: list[Completion] = []
         self._namespace: bytes | None = None
         """The model's namespace. It is kept until the next step, so a burst of requests checks the model once."""
+        self._listed: dict[bytes, str] = {}
+        """By that: the id under which `status` lists it."""
+        self._kv_dtype, self._label = kv_dtype, str(self._model.name_or_path or type(self._model).__name__)
         try:
             with uninterrupted():
                 self._store = Store(**settings)
@@ -116,9 +121,10 @@ class Engine(Closing):
                 device_size=f"{size}B",
                 device=device,
                 save=save,
-                model=str(self._model.name_or_path or type(self._model).__name__),
+                model=self._label,
                 store=self._store,
             )
+            self._describe(identity)
             self._scheduler = LayeredScheduler(
                 self._cache,
                 max_batch_size=batch,
@@ -191,6 +197,7 @@ class Engine(Closing):
         sampler = Sampler(temperature, top_k, top_p, seed, logits_processor)
         stops = frozenset(token_array(own_stop_tokens(self._model) if stop_token_ids is None else stop_token_ids))
         prompt = self._cache.prompt(self._checked(tokens), salt=salt, adapter=self._namespace)
+        prompt.keys.marks = self._listed[self._namespace], prompt.keys.stamp.tenant
         most = min(check_count("max_new_tokens", max_new_tokens), self._context - len(prompt))
         completion = Completion(len(prompt))
         with uninterrupted():
@@ -274,7 +281,16 @@ class Engine(Closing):
         identity, spec, _ = self._prober.check(self._model)
         if spec.model_dump() != self._spec.model_dump():
             raise UnsupportedError("the model's cache has changed its dtype, shape or device; start a new Engine")
+        self._describe(identity)
         return identity.namespace
+
+    def _describe(self, identity: Identity) -> None:
+        """Keys take the model's namespace for their adapter. To an operator, each is a namespace of its own."""
+        if identity.namespace not in self._listed:
+            layout, namespace = self._cache.layout, digest("engine", self._kv_dtype, identity.namespace)
+            fields = identity.fields | {"front": "Engine"} | ({"KV dtype": "fp8"} if self._kv_dtype == "fp8" else {})
+            self._store.describe(layout, namespace, self._label, fields)
+            self._listed = {identity.namespace: namespace_id(namespace, layout)}
 
     def _checked(self, tokens: Tokens) -> Tokens:
         """A prompt's ids, if the model can take them. Nothing has hashed them yet."""
