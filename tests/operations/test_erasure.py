@@ -89,6 +89,17 @@ def test_a_tenant_goes_from_every_tier_and_the_others_stay(clear, engine, tmp_pa
         assert hits(engine, second) == [32, 32, 32]
 
 
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_what_a_prefetch_has_brought_into_ram_goes_too(clear, running, engine, disk, ram_folder, is_shared):
+    with Store(disk=disk, ram_folder=ram_folder if is_shared else "off", **SMALL) as store:
+        store.prefetcher.add(keys := engine.keys(TOKENS, salt=ACME))
+        eventually(lambda: store.prefetcher.hit(keys) == 32)
+        assert store.stats().ram_bytes == 2 * 4096
+        clear("--salt", ACME)
+        store.prefetcher.end(keys)
+        assert (hits(engine, store), store.stats().ram_bytes, store.stats().leases) == ([0, 32, 32], 0, 0)
+
+
 def test_engines_erase_in_their_shared_ram_even_if_clear_is_not_told_of_it(clear, engine, disk, ram_folder):
     with Store(disk=disk, ram_folder=ram_folder, **SMALL) as store:
         fill(engine, store)

@@ -43,6 +43,14 @@ def test_it_lists_them_with_their_fields_and_differences(kvkeep, deploy, monkeyp
     assert "  In common: KV dtype: bfloat16; config: 5 keys; page tokens: 4; page bytes: 160.\n" in out
 
 
+def test_digests_of_weights_are_compared_only_if_the_files_were_split_alike(deploy, disk):
+    def differing(weights, readers):
+        deploy(weights, 17, weights=weights, **{descriptions.READERS: readers})
+        return "weights" in operations.status(disk=disk).namespaces[0].differs_in
+
+    assert [differing("a", 1), differing("b", 2), differing("c", 2)] == [False, False, True]
+
+
 def test_a_hit_is_a_use(deploy, engine, disk):
     deploy("old", 33)
     for path in disk.rglob("*"):

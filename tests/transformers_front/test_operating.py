@@ -1,17 +1,20 @@
 """What an operator sees and can erase under `attach` and `Engine`."""
 
+import pytest
+
 import kvkeep
 from kvkeep import Engine, operations
 from tests.support.models import generate, text, tiny
 from tests.support.serving import ids
 
 
+@pytest.mark.slow
 def test_attach_forgets_a_tenant(disk):
     model, prompt = tiny(), text(100)
 
     def prefilled():
         for salt in ("acme", "other"):
-            counts.append(generate(model, prompt, kvkeep_salt=salt).prefilled)
+            counts.append(generate(model, prompt, salt=salt).prefilled)
         assert kept.flush()
 
     counts = []

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kvkeep.core.stamps import Stamp
-from kvkeep.store.housekeeping.descriptions import Description, differences
+from kvkeep.store.housekeeping.descriptions import READERS, Description, differences
 
 
 @dataclass
@@ -55,4 +55,6 @@ class Census:
 
 
 def _differing(siblings: list[KeptNamespace]) -> Iterable[str]:
-    return dict.fromkeys(name for kept in siblings for name in differences(siblings[0].fields, kept.fields))
+    by_split = {repr(kept.fields.get(READERS)): kept for kept in siblings}
+    pairs = ((other, kept) for kept in siblings for other in (by_split[repr(kept.fields.get(READERS))], siblings[0]))
+    return dict.fromkeys(name for other, kept in pairs for name in differences(other.fields, kept.fields))

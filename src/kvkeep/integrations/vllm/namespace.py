@@ -18,6 +18,7 @@ from kvkeep.core.spelling import spell
 from kvkeep.integrations import callers
 from kvkeep.integrations.vllm.checksum import weights_are_mapped, weights_checksum
 from kvkeep.integrations.vllm.messages import Handshake
+from kvkeep.store.housekeeping.descriptions import READERS
 
 log = logging.getLogger("kvkeep")
 
@@ -47,7 +48,8 @@ class Namespace:
         self._weights = self._used = self._at_start = self._read()
         self._abandoned: _Weights | None = None
         self.value = self._first = _at_start(ranks)
-        self._setup_fields, self._files = ranks[0].fields, _files(ranks, self.value)
+        self._setup_fields = ranks[0].fields | {READERS: len({rank.weights for rank in ranks})}
+        self._files = _files(ranks, self.value)
         self.needs_confirming = False
         self._has_stale_blocks = self._has_blocks = False
         """Whether vLLM's own cache may hold KV from before the latest move, and whether it may hold any."""

@@ -11,6 +11,9 @@ from typing import Any, NamedTuple
 
 from kvkeep.core.spelling import spell
 
+READERS = "readers of the weights"
+"""A front whose ranks split the weight files between them gives their number. Only equal splits give equal digests."""
+
 _FOLDER = "kvkeep-namespaces"
 _NAME = re.compile(r"([0-9a-f]{16})\.json")
 _MOST_FILES = 256
@@ -44,6 +47,8 @@ def flatten(fields: Mapping[str, object], ignored: Collection[str] = ()) -> dict
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
     """The fields that differ, each with its old and its new value. One that is absent counts as None."""
     pairs = {name: (old.get(name), new.get(name)) for name in {**new, **old}}
+    if old.get(READERS) != new.get(READERS):
+        pairs.pop("weights", None)
     return {name: (was, now) for name, (was, now) in pairs.items() if repr(was) != repr(now)}
 
 
