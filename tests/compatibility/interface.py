@@ -30,6 +30,7 @@ RESULTS = (
 """Users get these and do not build them."""
 
 INTERNAL = {
+    "EngineStats": {"add_tier"},
     "Group": {"cell_pages"},
     "Hints": {"stores"},
     "JaxDevice": {"page_count", "to_device", "to_host"},
@@ -45,6 +46,7 @@ INTERNAL = {
     "Save": {"ended", "id", "seconds", "size", "sources", "started", "visible"},
     "Settings": {"roots"},
     "Span": {"within"},
+    "Stats": {"add_tier"},
     "Store": {"drop_save", "pass_over", "wait_for_pinning", "witness"},
     "TorchDevice": {"batch_bytes", "overlaps", "page_count", "to_device", "to_host", "to_segments", "using"},
     "Trace": {"kv_size", "position", "replayed_tokens"},

@@ -2,7 +2,7 @@ import pytest
 
 from kvkeep import Store
 from kvkeep.host import filesystems
-from kvkeep.host.limits import available_memory
+from kvkeep.host.limits import available_memory, memory_limit
 from tests.support.engine import LARGE, Engine, sequence
 
 GIB = 1 << 30
@@ -83,3 +83,27 @@ def test_the_deepest_mount_decides_whether_a_folder_is_remote(tmp_path, monkeypa
     monkeypatch.setattr(filesystems, "_MOUNTS", tmp_path / "mounts")
     paths = ["/my share/kv", "/my share/local/kv", "/my shared"]
     assert [filesystems.network_filesystem(tmp_path / path) for path in paths] == ["nfs4", None, None]
+
+
+def test_the_memory_limit_is_the_least_of_the_host_and_all_cgroups(tmp_path):
+    write(tmp_path, {"proc/meminfo": f"MemTotal: {16 << 20} kB", "proc/self/cgroup": "0::/pod/task"})
+    assert memory_limit(tmp_path) == 16 * GIB
+    write(tmp_path, {"sys/fs/cgroup/pod/memory.max": 8 * GIB, "sys/fs/cgroup/pod/memory.current": 5 * GIB})
+    assert memory_limit(tmp_path) == 8 * GIB
+
+
+@pytest.mark.parametrize(
+    ("ram", "is_shared", "warning"),
+    [
+        ("4MiB", False, None),
+        ("6MiB", True, None),  # What it holds already is not free.
+        ("6MiB", False, "ram: 6 MiB is more than the 4 MiB that is free"),
+        ("9MiB", False, "ram: 9 MiB is more than the memory limit of 8 MiB"),
+        ("9MiB", True, "ram: 9 MiB is more than the memory limit of 8 MiB"),
+    ],
+)
+def test_a_ram_that_cannot_fit_is_warned_of_at_the_start(monkeypatch, caplog, ram_folder, ram, is_shared, warning):
+    monkeypatch.setattr("kvkeep.store.assembly.memory_limit", lambda: 8 << 20)
+    monkeypatch.setattr("kvkeep.store.assembly.available_memory", lambda: 4 << 20)
+    Store(ram=ram, disk="off", ram_folder=ram_folder if is_shared else "off").close()
+    assert [message.startswith(warning) for message in caplog.messages] == [True] * bool(warning), caplog.messages

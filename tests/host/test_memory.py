@@ -131,6 +131,26 @@ def test_memory_stays_mapped_for_as_long_as_it_is_pinned():
     assert mapping() is None
 
 
+@pytest.mark.parametrize(
+    ("limit", "total", "is_cause"),
+    [
+        (8 * MIB, 8 * MIB, True),
+        (64 << 10, 64 << 10, True),
+        (0, 0, True),
+        (None, 8 * MIB, False),
+        (8 * MIB, 40 * MIB, False),
+        (48 * MIB, 8 * MIB, False),
+        (64 << 10, 0, False),
+    ],
+)
+def test_the_memlock_limit_is_blamed_only_where_pinning_stopped_at_it(monkeypatch, caplog, limit, total, is_cause):
+    monkeypatch.setattr("kvkeep.host.memory.memlock_limit", lambda: limit)
+    with contextlib.closing(HostMemory(64 * MIB, Pinning())) as memory:
+        memory.reserve(64 * MIB, pinner := LimitedPinner(total=total))
+        memory.settle()
+    assert ("refused more" in caplog.text, "MEMLOCK" in caplog.text, pinner.pinned) == (True, is_cause, {})
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("limit", [0, 8 * MIB])
 def test_it_runs_under_a_real_memlock_limit_and_says_so_once(limit):

@@ -7,6 +7,7 @@ from unittest import mock
 
 import pytest
 
+from kvkeep.host import memory
 from kvkeep.operations import diagnosis, doctor
 from tests.support.kernel import interpret
 from tests.support.servers import Valkey
@@ -60,7 +61,10 @@ def test_pinning_is_tried_and_undone(monkeypatch):
     monkeypatch.setattr(diagnosis, "_cuda_pinner", lambda: pinner)
     assert finding("pinning", copier="torch").level == "ok"
     assert pinner.unpin.call_args_list == pinner.pin.call_args_list != []
+    monkeypatch.setattr(memory, "memlock_limit", lambda: 8 << 20)
     pinner.pin.side_effect = OSError("no")
+    assert "MEMLOCK" not in str(finding("pinning", copier="torch"))
+    pinner.pin.side_effect = [OSError("no"), None]
     assert "ulimit -l" in finding("pinning", copier="torch").fix
 
 

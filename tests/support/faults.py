@@ -64,11 +64,11 @@ def freeze_heap():
     gc.freeze()
 
 
-def eventually(condition, seconds=30):
+def eventually(condition, seconds=30, pause=0.01):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.01)
+        time.sleep(pause)
 
 
 def start_python(code, *arguments, **variables):

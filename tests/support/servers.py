@@ -22,9 +22,12 @@ SERVERS = ROOT / ".venv-servers"
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
+def program(name):
+    return shutil.which(name, path=os.pathsep.join([str(SERVERS / "bin"), os.environ.get("PATH", "")]))
+
+
 def valkey_program():
-    folders = os.pathsep.join([str(SERVERS / "bin"), os.environ.get("PATH", "")])
-    return shutil.which("valkey-server", path=folders) or shutil.which("redis-server", path=folders)
+    return program("valkey-server") or program("redis-server")
 
 
 def lacking(what):

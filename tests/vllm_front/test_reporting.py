@@ -1,11 +1,19 @@
-"""Events for routers, and the log line."""
+"""Events for routers, the log line and the gauges."""
+
+import itertools
+from functools import partial
 
 import pytest
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from vllm.config import KVEventsConfig
 from vllm.distributed.kv_events import BlockRemoved, BlockStored
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorLogging
 
 from kvkeep.core.keys import split_keys
+from kvkeep.integrations.vllm.connector import KVKeepConnector
+from kvkeep.tiers.registry import TIERS
+from tests.support.faults import eventually
+from tests.support.prometheus import Prometheus
 from tests.vllm_front.engines import prompt
 from tests.vllm_front.rig import GROUPS, Rig
 
@@ -75,5 +83,45 @@ def test_the_log_line_sums_its_interval(config, disk):
         "loaded_bytes_ram=1536",
         "load_ms=",
         "leases=0",
+        "tier_state_disk=0",
     ):
         assert f"kvkeep_{part}" in lines[0]
+
+
+def test_gauges_sum_ram_over_the_ranks_and_show_a_pool_that_has_gone(config, disk, valkey):
+    gauges, flying = {}, []
+
+    def note(data):
+        gauges.update(data["gauges"])
+        flying.append(gauges["inflight_bytes/save"])
+
+    with Rig(config, tp=2, ram="2MiB", disk=disk, disk_size="8MiB", pool=valkey.url) as rig:
+        rig.on_stats = note
+        rig.ask(prompt(100))
+        assert (max(flying), flying[-1]) == (rig.counts["saved_bytes/ram"], 0)
+        assert gauges["tier_used_bytes/ram"] == 2 * gauges["ram_bytes"] > 0
+        assert gauges["tier_used_bytes/disk"] > rig.counts["saved_bytes/disk"]
+        assert [gauges[f"tier_cap_bytes/{tier}"] for tier in TIERS] == [2 << 20, 8 << 20, 1 << 30]
+        assert [gauges[f"tier_state/{tier}"] for tier in TIERS] == [0, 0, 0]
+        valkey.kill()
+        eventually(lambda: rig.ask(prompt(100)) and gauges["tier_state/pool"] == 2)
+
+
+@pytest.mark.slow
+@pytest.mark.vllm(until=33)
+def test_the_dashboard_and_the_alerts_read_vllms_metrics(config, disk, valkey):
+    registry, seeds = CollectorRegistry(), itertools.count()
+    types = {kind: partial(kind, registry=registry) for kind in (Gauge, Counter, Histogram)}
+    with Rig(config, ram="16KiB", disk=disk, pool=valkey.url) as rig, Prometheus(registry) as prometheus:
+        exporter = KVKeepConnector.build_prom_metrics(rig.config, types, ["model_name", "engine"], {0: ["a/b", "0"]})
+        rig.on_stats = exporter.observe
+
+        def ask():
+            for tokens in (prompt(100), prompt(100, next(seeds))):
+                rig.forget()
+                rig.ask(tokens)
+
+        prometheus.wait_for_alerts(set(), meanwhile=ask)
+        valkey.kill()
+        prometheus.wait_for_alerts({"KvkeepTierDown", "KvkeepDroppingSaves", "KvkeepFaultsCostHits"}, meanwhile=ask)
+        assert prometheus.empty_panels() == []

@@ -1,10 +1,15 @@
 """How much memory this process may use."""
 
+import mmap
 import os
 import re
+import resource
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
+
+_MAP_LOCKED = 0x2000
+"""Linux's, which the mmap module lacks."""
 
 
 class _Cgroup(NamedTuple):
@@ -37,7 +42,28 @@ _V2 = _Cgroup(
 def available_memory(root: Path = Path("/")) -> int:
     """The memory that is available on this host, within the limit of each cgroup that this process is in."""
     host = _field(_text(root / "proc/meminfo"), "MemAvailable:") * 1024
-    return min([host or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2, *_cgroup_room(root)])
+    rooms = [max(limit - held, 0) for limit, held in _cgroup_limits(root)]
+    return min([host or _physical_memory() // 2, *rooms])
+
+
+def memory_limit(root: Path = Path("/")) -> int:
+    """The most memory that this process could have if nothing else took any: the host's, or a cgroup's limit."""
+    host = _field(_text(root / "proc/meminfo"), "MemTotal:") * 1024 or _physical_memory()
+    return min([host, *(limit for limit, _ in _cgroup_limits(root))])
+
+
+def memlock_limit() -> int | None:
+    """RLIMIT_MEMLOCK, if it binds this process. CAP_IPC_LOCK may lift it, so this tries it out."""
+    limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+    if limit == resource.RLIM_INFINITY:
+        return None
+    try:  # Pages that cannot be touched count as locked, and take no memory.
+        mmap.mmap(-1, limit + mmap.PAGESIZE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_LOCKED, prot=0).close()
+    except (BlockingIOError, PermissionError):
+        return limit
+    except (OSError, OverflowError):
+        pass  # The limit is beyond the address space.
+    return None
 
 
 def local_processes() -> int:
@@ -46,7 +72,12 @@ def local_processes() -> int:
     return max(int(count), 1) if count.isdecimal() else 1
 
 
-def _cgroup_room(root: Path) -> Iterator[int]:
+def _physical_memory() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def _cgroup_limits(root: Path) -> Iterator[tuple[int, int]]:
+    """Each limit of a cgroup that this process is in, with the bytes that are held against it."""
     for line in _text(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if controllers and "memory" not in controllers.split(","):
@@ -57,7 +88,7 @@ def _cgroup_room(root: Path) -> Iterator[int]:
             usage, *limits = (_text(folder / name).strip() for name in (names.usage, *names.limits))
             if usage.isdecimal():
                 held = max(int(usage) - _reclaimable(_text(folder / "memory.stat"), names), 0)
-                yield from (max(int(limit) - held, 0) for limit in limits if limit.isdecimal())
+                yield from ((int(limit), held) for limit in limits if limit.isdecimal())
 
 
 def _reclaimable(stat: str, names: _Cgroup) -> int:

@@ -5,7 +5,6 @@ import ctypes
 import logging
 import mmap
 import os
-import resource
 import threading
 import time
 from functools import partial
@@ -16,6 +15,7 @@ import numpy.typing as npt
 
 from kvkeep.core.extents import ALIGN, aligned
 from kvkeep.host.interrupts import uninterrupted
+from kvkeep.host.limits import memlock_limit
 from kvkeep.host.sizes import format_size
 from kvkeep.host.threads import ThreadPool
 
@@ -71,6 +71,23 @@ def fault_in(memory: Bytes) -> None:
     _libc.madvise(ctypes.c_void_p(memory.ctypes.data), ctypes.c_size_t(len(memory)), _POPULATE_WRITE)
 
 
+def memlock_advice(pinner: Pinner, pinned: int, size: int) -> str:
+    """What to do if RLIMIT_MEMLOCK is why `size` bytes were refused after `pinned` were not, and else nothing."""
+    if (limit := memlock_limit()) is None or not pinned <= limit < pinned + size:
+        return ""
+    if not pinned and limit >= mmap.PAGESIZE:
+        page = allocate(mmap.PAGESIZE)
+        try:
+            pinner.pin(page.ctypes.data, len(page))
+        except (OSError, RuntimeError):
+            return ""  # It refuses even what the limit allows.
+        pinner.unpin(page.ctypes.data, len(page))
+    return (
+        f"RLIMIT_MEMLOCK is {format_size(limit)}. Run `ulimit -l unlimited`; in Docker, pass --ulimit memlock=-1; "
+        "in systemd, set LimitMEMLOCK=infinity; on Kubernetes, add the capability IPC_LOCK."
+    )
+
+
 class Pinning:
     """Pins ranges in calls as large as the system allows. A store's buffers share one, so that it warns once."""
 
@@ -96,7 +113,7 @@ class Pinning:
                 except OSError as error:
                     self._call_size //= 2
                     if self.is_refused:
-                        self._warn(error)
+                        self._warn(error, memlock_advice(pinner, self._pinned, size))
                 else:
                     done.append((address, size))
                     self._pinned += size
@@ -107,14 +124,12 @@ class Pinning:
         """How long to leave the driver alone after a call that took this long."""
         return min(seconds * _PAUSE, max(self.last_copy + _SERVING_SECONDS - time.monotonic(), 0))
 
-    def _warn(self, error: OSError) -> None:
-        limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
-        hint = "" if limit == resource.RLIM_INFINITY else f" RLIMIT_MEMLOCK is {format_size(limit)}; see `ulimit -l`."
+    def _warn(self, error: OSError, advice: str) -> None:
         log.warning(
             "Pinned %s of host memory, and the system refused more (%s). The rest is pageable: copies are slower.%s",
             format_size(self._pinned),
             error,
-            hint,
+            advice and f" {advice}",
         )
 
 

@@ -9,7 +9,6 @@ import fcntl
 import os
 import platform
 import re
-import resource
 import shlex
 import shutil
 import sqlite3
@@ -136,21 +135,19 @@ def _cuda_pinner() -> "Pinner | None":
 
 
 def _pinning(pinner: "Pinner | None") -> Finding:
-    from kvkeep.host.memory import PIECE, allocate
+    from kvkeep.host.memory import PIECE, allocate, memlock_advice
 
-    soft = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
-    limit = f"RLIMIT_MEMLOCK is {'unlimited' if soft == resource.RLIM_INFINITY else format_size(soft)}."
     if pinner is None:
-        return Finding("pinning", "ok", f"There is no CUDA device, so nothing needs to be pinned. {limit}")
+        return Finding("pinning", "ok", "There is no CUDA device, so nothing needs to be pinned.")
     try:
         piece = allocate(PIECE)
         pinner.pin(piece.ctypes.data, PIECE)
         pinner.unpin(piece.ctypes.data, PIECE)
     except (OSError, RuntimeError) as error:
-        detail = f"CUDA could not pin {format_size(PIECE)} ({error}), so copies may be slower. {limit}"
-        fix = "Run `ulimit -l unlimited`; in Docker, pass --ulimit memlock=-1; in systemd, set LimitMEMLOCK=infinity."
+        detail = f"CUDA could not pin {format_size(PIECE)} ({error}), so copies may be slower."
+        fix = memlock_advice(pinner, 0, PIECE) or "Check the free memory, and that the driver can register host memory."
         return Finding("pinning", "warning", detail, fix)
-    return Finding("pinning", "ok", f"CUDA pinned {format_size(PIECE)}. {limit}")
+    return Finding("pinning", "ok", f"CUDA pinned {format_size(PIECE)}.")
 
 
 def _copier(setting: str, device: str) -> Finding:

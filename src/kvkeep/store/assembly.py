@@ -1,9 +1,12 @@
 """Build the store's halves from the settings: together for `Store`, or in separate processes under vLLM."""
 
 import contextlib
+import logging
 from collections.abc import Callable, Mapping, Sequence
 
 from kvkeep.eviction import POLICIES
+from kvkeep.host.limits import available_memory, memory_limit
+from kvkeep.host.sizes import format_size
 from kvkeep.settings import Settings
 from kvkeep.store.jobs import Result
 from kvkeep.store.metrics.trace import TraceWriter
@@ -16,10 +19,18 @@ from kvkeep.tiers.registry import open_tiers
 from kvkeep.tiers.sealed.key import load_secret
 from kvkeep.tiers.shared_ram.opening import open_shared_ram
 
+log = logging.getLogger("kvkeep")
+
 
 def private_ram(settings: Settings, processes: int) -> int:
-    """The size of each private RAM tier, where this many processes divide the host's."""
-    return 0 if settings.ram_folder else settings.host_ram() // processes
+    """The size of each private RAM tier, where this many processes divide the host's. It warns if that cannot fit."""
+    ram = settings.host_ram()
+    share = 0 if settings.ram_folder else ram // processes
+    if ram > (limit := memory_limit()):
+        _warn_of_ram(ram, f"the memory limit of {format_size(limit)}")
+    elif share > (available := available_memory()):
+        _warn_of_ram(share, f"the {format_size(available)} that is free within the memory limit")
+    return share
 
 
 def open_trace(settings: Settings, ranks: int = 1) -> TraceWriter | None:
@@ -79,3 +90,11 @@ def open_worker(
         resources = Resources(ram, tiers, settings.timeout, shards or {}, replica or Replica(), shared)
         on_failure.pop_all()
     return Worker(resources, report)
+
+
+def _warn_of_ram(size: int, room: str) -> None:
+    log.warning(
+        "ram: %s is more than %s, so the engine would be killed as the tier fills. Set less, or raise the limit.",
+        format_size(size),
+        room,
+    )

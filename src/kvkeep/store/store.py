@@ -191,6 +191,7 @@ class Store(Closing):
 
     def stats(self) -> Stats:
         with self._planning():
+            self._manager.tiers_by_rank[0] = self._worker.resources.tier_stats()
             return self._manager.stats()
 
     def close(self) -> None:

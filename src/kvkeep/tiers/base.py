@@ -56,6 +56,9 @@ class Tier(Protocol):
     def is_degraded(self) -> bool:
         """Whether a part of it is down, so that it may have more than `locate` finds."""
 
+    def stats(self) -> TierStats:
+        """Its state, use and cap as it last saw them. It does no I/O, never waits, and works after `close`."""
+
     def locate(self, runs: Sequence[Pages]) -> list[list[Piece[Ref]]]:
         """For each run, the records that seem to hold its pages, and the holes. Pages count from the run's start."""
 

@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator
 
 from kvkeep.core.deadlines import allowance
+from kvkeep.core.tier_stats import TierState
 
 log = logging.getLogger("kvkeep")
 
@@ -41,6 +42,14 @@ class Health:
         """False during a rest, and while an operation is overdue. The first use after that tests the tier again."""
         with self._lock:
             return self._rest_until <= time.monotonic() < min(self._due, default=float("inf"))
+
+    def state(self) -> TierState:
+        """Down while it is being rested again and again, and degraded after fewer failures. Both lapse if unused."""
+        with self._lock:
+            failures = self._failures if time.monotonic() < self._failed_at + _RELAPSE_SECONDS else None
+        if not self.available() or (failures or 0) >= _FAILURES_BEFORE_REST:
+            return TierState.DOWN
+        return TierState.OK if failures is None else TierState.DEGRADED
 
     @contextlib.contextmanager
     def watch(self, size: int = 0) -> Iterator[None]:

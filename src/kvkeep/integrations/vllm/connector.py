@@ -139,7 +139,7 @@ class KVKeepConnector(KVConnectorBase_V1, SupportsHMA):
 
     def update_connector_output(self, connector_output: Any) -> None:
         if connector_output.kv_connector_worker_meta is not None:
-            self._scheduler.receive(connector_output.kv_connector_worker_meta.results)
+            self._scheduler.receive(connector_output.kv_connector_worker_meta)
 
     def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, dict[str, Any] | None]:
         """vLLM may free the blocks at once: those that a save still reads are leased."""

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 
 from kvkeep.core.shares import Cut
+from kvkeep.core.tier_stats import TierStats
 from kvkeep.store.jobs import JobId, LoadJob, LookupJob, PrefetchOrder, Result, SaveJob
 
 
@@ -71,6 +72,8 @@ class Results(base.KVConnectorWorkerMetadata):
     """The results that ranks send back with a step's output."""
 
     results: list[Result]
+    tiers: dict[int, dict[str, TierStats]] = field(default_factory=dict)
+    """By rank, for the gauges."""
 
     def aggregate(self, other: "Results") -> "Results":
-        return Results(self.results + other.results)
+        return Results(self.results + other.results, self.tiers | other.tiers)

@@ -39,18 +39,18 @@ class Meter:
         self._watched = [t for t in self._watched if not (t.ended if isinstance(t, Save) else t.done)]
 
     def take(self) -> dict[str, Any] | None:
-        """What has happened since the last call. Counts are named `name` or `name/label`, and buckets `job/number`."""
+        """What has happened since the last call. Series are named `name` or `name/label`, and buckets `job/number`."""
         if not self._has_news:
             return None
         self._has_news = False
-        stats, gauges = self._manager.stats(), {}
+        stats = self._manager.stats()
+        gauges: dict[str, float] = {}
         totals: dict[str, dict[str, float]] = {part: {} for part in self._reported}
         for name, (kind, _, label) in _METRICS.items():
             value = getattr(stats, name)
-            if kind == "gauge":
-                gauges[name] = value
-            elif kind == "counter":
-                totals["counts"].update({f"{name}/{key}": value[key] for key in value} if label else {name: value})
+            if kind != "histogram":
+                series = {f"{name}/{key}": value[key] for key in value} if label else {name: value}
+                (gauges if kind == "gauge" else totals["counts"]).update(series)
         for job, latency in stats.job_seconds.items():
             for bucket, count in latency.counts.items():
                 totals["jobs"][f"{job}/{bucket}"], totals["seconds"][f"{job}/{bucket}"] = count, latency.sums[bucket]
@@ -81,14 +81,14 @@ class Report(KVConnectorStats):
         return Report({**sums, "gauges": {**self.data.get("gauges", {}), **other.data.get("gauges", {})}})
 
     def reduce(self) -> dict[str, int | float]:
-        line = {name.replace("/", "_"): count for name, count in sorted(self.data["counts"].items())}
+        line = dict(sorted(self.data["counts"].items()))
         for job in sorted({name.partition("/")[0] for name in self.data["jobs"]}):
             seconds, count = (
                 sum(value for name, value in self.data[part].items() if name.startswith(f"{job}/"))
                 for part in ("seconds", "jobs")
             )
             line[f"{job}_ms"] = round(seconds / count * 1000, 1)
-        return {f"kvkeep_{name}": value for name, value in {**line, **self.data["gauges"]}.items()}
+        return {f"kvkeep_{name}".replace("/", "_"): value for name, value in {**line, **self.data["gauges"]}.items()}
 
 
 class Exporter(KVConnectorPromMetrics):
@@ -116,8 +116,9 @@ class Exporter(KVConnectorPromMetrics):
         for counter, count in transfer_stats_data["counts"].items():
             name, *label = counter.split("/")
             self._metrics[name].labels(*engine, *label).inc(count)
-        for name, value in transfer_stats_data["gauges"].items():
-            self._metrics[name].labels(*engine).set(value)
+        for gauge, value in transfer_stats_data["gauges"].items():
+            name, *label = gauge.split("/")
+            self._metrics[name].labels(*engine, *label).set(value)
         for bucket, count in transfer_stats_data["jobs"].items():
             histogram = self._metrics["job_seconds"].labels(*engine, bucket.partition("/")[0])
             for _ in range(count):  # The mean of a bucket's jobs lies in that bucket, and keeps their sum.

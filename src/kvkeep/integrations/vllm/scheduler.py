@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from vllm.v1.request import RequestStatus
@@ -16,7 +16,7 @@ from kvkeep.integrations.vllm.admission import Admission
 from kvkeep.integrations.vllm.config import own_role
 from kvkeep.integrations.vllm.groups import Groups
 from kvkeep.integrations.vllm.handoff import Handoff
-from kvkeep.integrations.vllm.messages import Handshake, Orders
+from kvkeep.integrations.vllm.messages import Handshake, Orders, Results
 from kvkeep.integrations.vllm.metrics import Meter
 from kvkeep.integrations.vllm.namespace import Namespace
 from kvkeep.integrations.vllm.replicas import local_replicas
@@ -26,7 +26,7 @@ from kvkeep.integrations.vllm.waiting import Waiting
 from kvkeep.settings import Settings
 from kvkeep.store import assembly
 from kvkeep.store.housekeeping.housekeeper import Housekeeper
-from kvkeep.store.jobs import Released, Result
+from kvkeep.store.jobs import Released
 from kvkeep.store.planning.shared_index import SharedIndex
 from kvkeep.tiers.shared_ram.opening import open_shared_ram
 
@@ -154,8 +154,9 @@ class SchedulerSide:
             orders.is_idle = all(state.request.status != RequestStatus.RUNNING for state in self._requests.values())
         return orders
 
-    def receive(self, results: Iterable[Result]) -> None:
-        for result in results:
+    def receive(self, results: Results) -> None:
+        self._manager.tiers_by_rank.update(results.tiers)
+        for result in results.results:
             if self._manager.receive(result) and isinstance(result, Released):
                 self.saver.leases.release(result.job)
         if self.saver.publisher is not None:

@@ -5,6 +5,7 @@ import contextlib
 import copy
 import queue
 import threading
+import time
 from collections.abc import Iterator
 from concurrent.futures import Future
 from dataclasses import replace
@@ -37,6 +38,8 @@ _IDLE_SECONDS = 0.005
 """The longest that an empty step waits for a result, and so the longest that it delays a new request."""
 _LOAD_SECONDS = 0.015
 """The same while a load is in flight, so that a hit of a few thousand tokens ends in the step that starts it."""
+_GAUGE_SECONDS = 1.0
+"""The tiers' gauges travel with each result, and with a step that has none at most this often."""
 
 
 class WorkerSide:
@@ -90,6 +93,7 @@ class WorkerSide:
         self._finished: set[str] = set()
         self._outgoing: list[Result] = []
         self._has_just_reported = False
+        self._gauges_due = 0.0
         self._closed = False
         atexit.register(self.close)
 
@@ -192,7 +196,10 @@ class WorkerSide:
     def results(self) -> Results | None:
         outgoing, self._outgoing = self._outgoing, []
         self._has_just_reported = bool(outgoing)
-        return Results(outgoing) if outgoing else None
+        if not outgoing and time.monotonic() < self._gauges_due:
+            return None
+        self._gauges_due = time.monotonic() + _GAUGE_SECONDS
+        return Results(outgoing, {self._config.parallel_config.rank: self._worker.resources.tier_stats()})
 
     def flush(self) -> None:
         self._worker.flush()

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, NamedTuple
 
+from kvkeep.core.tier_stats import TierStats
+
 
 class Metric(NamedTuple):
     """How one field of `Stats` is exported."""
@@ -20,8 +22,8 @@ def counter(text: str, label: str | None = None) -> Any:
     return field(default_factory=Counter if label else int, metadata={"metric": Metric("counter", text, label)})
 
 
-def gauge(text: str) -> Any:
-    return field(default=0, metadata={"metric": Metric("gauge", text)})
+def gauge(text: str, label: str | None = None) -> Any:
+    return field(default_factory=dict if label else int, metadata={"metric": Metric("gauge", text, label)})
 
 
 @dataclass
@@ -72,6 +74,16 @@ class Stats:
     ram_bytes: int = gauge("Bytes in each rank's RAM tier.")
     jobs: int = gauge("Jobs in flight.")
     leases: int = gauge("Leases that those jobs hold, on RAM chunks and on device pages.")
+    inflight_bytes: dict[str, int] = gauge("Bytes that the jobs in flight copy, summed over ranks.", "kind")
+    tier_used_bytes: dict[str, int] = gauge("Bytes that a tier holds.", "tier")
+    tier_cap_bytes: dict[str, int] = gauge("The most bytes that a tier may hold.", "tier")
+    tier_state: dict[str, int] = gauge("0 if a tier works, 1 if it is degraded, 2 if it is down.", "tier")
+
+    def add_tier(self, name: str, tier: TierStats) -> None:
+        """Add one rank's view of a tier. The worst state counts, and the greatest sizes."""
+        for gauges, value in zip((self.tier_state, self.tier_used_bytes, self.tier_cap_bytes), tier, strict=True):
+            if value is not None:
+                gauges[name] = max(int(value), gauges.get(name, 0))
 
 
 Tally = Counter[tuple[str, str]]

@@ -52,6 +52,8 @@ class LoadPlanner:
     def __init__(self, manager: "Manager") -> None:
         self._manager = manager
         self.open: dict[JobId, _OpenLoad] = {}
+        self.in_flight = 0
+        """The bytes that the open loads copy."""
 
     def load(
         self,
@@ -78,6 +80,7 @@ class LoadPlanner:
         ticket.prefetched = manager.prefetches.credit(keys, in_ram)
         if layered and in_ram and ticket.ram_share == 1:  # A record that is yet to be read may yet be damaged.
             ticket.stages = stage_count(keys.layout, largest)
+        self.in_flight += size
         self.open[ticket.id] = _OpenLoad(ticket, leased, keys, tuple(spans), tokens, [0] * (ticket.stages + 1))
         told = use if manager.lower_tiers or shared else None
         used = tuple(chunks for stretch in stretches if told for chunks in stretch.chunks(stretch.run))
@@ -93,6 +96,7 @@ class LoadPlanner:
     def loaded(self, job: JobId, results: list[Loaded]) -> None:
         manager = self._manager
         state = self.open.pop(job)
+        self.in_flight -= _size(state.keys, state.spans)
         ticket = state.ticket
         ticket.complete = all(result.complete for result in results)
         ticket.present = _arrived(ticket.present, results[:1] if ticket.complete else results)

@@ -7,12 +7,13 @@ It does the same with what `prefetches.plan` returns.
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 from kvkeep.core.keys import Keys
 from kvkeep.core.placement import Span
 from kvkeep.core.stamps import Stamp
+from kvkeep.core.tier_stats import TierStats
 from kvkeep.eviction.policy import Policy
 from kvkeep.store.jobs import Ended, Filled, Found, JobId, Loaded, Prefetched, Progressed, Released, Result
 from kvkeep.store.metrics.miss_reasons import Counters
@@ -62,6 +63,8 @@ class Manager:
         """Called for each load and save."""
         self.shared = shared
         self.witness = witness
+        self.tiers_by_rank: dict[int, Mapping[str, TierStats]] = {}
+        """What each rank last said of its tiers, for the gauges. The owner keeps it up to date."""
         self.job_ids = map(JobId, itertools.count())
         self._lookups, self._loads, self._saves = LookupPlanner(self), LoadPlanner(self), SavePlanner(self)
         self.lookup, self.load = self._lookups.lookup, self._loads.load
@@ -129,4 +132,11 @@ class Manager:
         stats.leases = self.ram.leases + len(self._loads.open) + sum(not save.done for save in saves)
         stats.ram_bytes = (self.shared.tier.stats().used or 0) if self.shared else self.ram.used
         stats.evictions["ram"] += self.ram.evictions
+        copying = {"load": self._loads.in_flight, "save": self._saves.in_flight, "prefetch": self.prefetches.in_flight}
+        stats.inflight_bytes = {kind: size * self.ranks for kind, size in copying.items()}
+        if self.ram.capacity:
+            stats.add_tier("ram", TierStats(used=self.ram.used * self.ranks, cap=self.ram.capacity * self.ranks))
+        for tiers in self.tiers_by_rank.values():
+            for name, tier in tiers.items():
+                stats.add_tier(name, tier)
         return stats

@@ -131,7 +131,7 @@ class PrefetchPlanner:
                 self._cancel(state, "timeout")
         lookups = [self._look_up(request, now) for request in self._line]
         for request, lookup in zip(self._line.copy(), lookups, strict=True):
-            if self._is_blocked or not lookup.done or self._in_flight() >= _MAX_BYTES_IN_FLIGHT:
+            if self._is_blocked or not lookup.done or self.in_flight >= _MAX_BYTES_IN_FLIGHT:
                 break
             if not lookup.is_early:
                 self._start(request, lookup.tokens)
@@ -220,7 +220,9 @@ class PrefetchPlanner:
         if not request.is_held:
             self.end(request.keys)
 
-    def _in_flight(self) -> int:
+    @property
+    def in_flight(self) -> int:
+        """The bytes that the open prefetches copy."""
         return sum(state.ticket.size for state in self.open.values())
 
     def _cancel(self, state: _OpenPrefetch, reason: str) -> None:
@@ -283,7 +285,7 @@ class PrefetchPlanner:
         self._hold(request, request.brought)
         missing = survey.missing[: len(chunks)]
         size = sum(each.size for each in missing)
-        seconds = allowance(_PATIENCE * manager.timeout, self._in_flight() + size)
+        seconds = allowance(_PATIENCE * manager.timeout, self.in_flight + size)
         spans = [Span(chunk.group, chunk.first, chunk.run) for chunk in chunks]
         ticket = Prefetch(next(manager.job_ids), seconds, keys=keys, size=size, sources=spans)
         request.job, self.open[ticket.id] = ticket.id, _OpenPrefetch(ticket, request, missing)

@@ -62,6 +62,7 @@ class RamIndex:
 
     def __init__(self, size: int, policy: Callable[[int], Policy]) -> None:
         self.ranking = Ranking(policy(size), size)
+        self.capacity = size
         self.leases = self.evictions = 0
         self.events: list[RamEvent] | None = None
         """Whoever wants events puts a list here, and empties it."""

@@ -52,7 +52,8 @@ class SavePlanner:
         self.open: dict[JobId, _OpenSave] = {}
         self.are_shared = True
         """False if the save that ended last did not reach the pool."""
-        self._queued = 0
+        self.in_flight = 0
+        """The bytes that the open saves copy."""
 
     def save(self, keys: Keys, spans: Sequence[Span], *, prefix: bool = True) -> tuple[Save, SaveJob | None]:
         """Keep the pages of `spans` in every tier that lacks them. Offering more than is new costs no copy.
@@ -105,8 +106,8 @@ class SavePlanner:
             manager.counters.remember([key for row in kept for key in split_keys(row.keys)[:: row.pages]], "not_saved")
         kept += self._make_room(state, new)
         self.open[state.ticket.id] = state
-        self._queued += state.ticket.size
-        state.ticket.seconds = allowance(SAVE_PATIENCE * manager.timeout, self._queued + waiting)
+        self.in_flight += state.ticket.size
+        state.ticket.seconds = allowance(SAVE_PATIENCE * manager.timeout, self.in_flight + waiting)
         told, learnt = (
             (use, ram.ranking.export_if_due(use.now)) if manager.lower_tiers or manager.shared else (None, None)
         )
@@ -145,7 +146,7 @@ class SavePlanner:
         manager = self._manager
         state = self.open.pop(job)
         state.ticket.visible = state.ticket.ended = True
-        self._queued -= state.ticket.size
+        self.in_flight -= state.ticket.size
         manager.ram.release(state.leased)
         self.are_shared = all(result.is_shared for result in results)
         is_dropped = any(name == "dropped_saves" for result in results for name, _ in result.tally)

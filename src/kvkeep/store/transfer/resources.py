@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from kvkeep.core.keys import Key
+from kvkeep.core.tier_stats import TierState, TierStats
 from kvkeep.errors import SettingsError
 from kvkeep.host.memory import HostMemory, Pinner, Pinning
 from kvkeep.host.sizes import format_size
@@ -40,6 +41,11 @@ class WatchedTier:
         self.writers = ThreadPool(f"{tier.name}-write", writers, resident=True)
         self.turns = SerialQueue(self.writers)
         """Jobs change the tier one after another, so that a prefix is there to be refreshed when its tail comes."""
+
+    def stats(self) -> TierStats:
+        """The tier's own, with what its health adds. A tier that only fails to write still gives hits."""
+        own = self.tier.stats()
+        return own._replace(state=max(own.state, self.reads.state(), min(self.writes.state(), TierState.DEGRADED)))
 
 
 class Resources:
@@ -98,6 +104,11 @@ class Resources:
         """Ranks with the same bytes split a shared tier's chunks by their keys. What each sees there may differ."""
         number, among = self._replicas.get(header.part, self._replica)
         return among == 1 or not watched.tier.is_shared or int.from_bytes(header.keys[0][:4]) % among == number
+
+    def tier_stats(self) -> dict[str, TierStats]:
+        """Of each tier but the private RAM, which only the manager knows. This waits for none of them."""
+        shared = {"ram": self.shared.stats()} if self.shared else {}
+        return shared | {watched.tier.name: watched.stats() for watched in self.tiers}
 
     def pin(self, ram: int, pinner: Pinner) -> None:
         """Start pinning all staging, and this much of the RAM tier, before any of it is used."""

@@ -38,6 +38,9 @@ class Backend(Client, Protocol):
     A call with many names takes one round trip. If only some of their servers fail, those names count as absent.
     """
 
+    memory: Sequence[tuple[int, int]]
+    """The bytes in use and the cap, or 0 for none, of each server that told the last `check`."""
+
     def get_pointers(self, names: Sequence[str]) -> list[bytes | None]: ...
 
     def put_pointers(self, names: Sequence[str], values: Sequence[bytes]) -> None:

@@ -55,6 +55,7 @@ class Mooncake:
 
     threads = 16, 16
     """Each thread brings one record to a batch."""
+    memory: Sequence[tuple[int, int]] = ()
 
     def __init__(self, url: PoolUrl, patience: float) -> None:
         self._url = url

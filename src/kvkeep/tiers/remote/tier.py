@@ -14,6 +14,7 @@ import xxhash
 
 from kvkeep.core.cover import Piece, cover
 from kvkeep.core.keys import Key, digest
+from kvkeep.core.tier_stats import TierState, TierStats
 from kvkeep.eviction.policy import Use
 from kvkeep.host.memory import Bytes
 from kvkeep.tiers.base import Pages, Ref, Written
@@ -69,6 +70,15 @@ class PoolTier:
     @property
     def is_degraded(self) -> bool:
         return self._monitor.problem is not None
+
+    def stats(self) -> TierStats:
+        """The sums over the servers that answer, with all that others keep there."""
+        servers = self.backend.memory
+        if not servers:
+            return TierStats(TierState.DOWN if self.is_degraded else TierState.OK)
+        used, caps = zip(*servers, strict=True)
+        state = TierState.DEGRADED if self.is_degraded else TierState.OK
+        return TierStats(state, sum(used), sum(caps) if all(caps) else None)
 
     def locate(self, runs: Sequence[Pages]) -> list[list[Piece[Ref]]]:
         values, kept = self._read_pointers([name for run in runs for name in self._pointer_names(run.part, run.keys)])

@@ -36,6 +36,7 @@ class Valkey:
     """A `Backend` on one server, on the one that Sentinels name, or on all the nodes of a cluster."""
 
     threads = 6, 4
+    memory: Sequence[tuple[int, int]] = ()
 
     def __init__(self, url: PoolUrl, patience: float, max_age: float | None = None) -> None:
         check_files(url)
@@ -53,20 +54,15 @@ class Valkey:
         self._is_closed = False
 
     def check(self) -> None:
-        if not self._has_sentinels:
-            try:
-                return self._check_servers()
-            except RefusedError:  # As a Sentinel does: it has no keys, no databases, and often no password.
-                if self._owners or not self._sentinels.are_sentinels():
-                    raise
-            self._has_sentinels = True
-        self._follow_master()
+        try:
+            self._connect()
+        finally:
+            self.memory = list(self._read_memory())
 
     def advice(self) -> list[str]:
         found = []
         for node in self._servers():
-            info = node.ask("INFO", "memory")  # Managed servers often lack CONFIG.
-            facts = dict(line.partition(":")[::2] for line in text_of(info).split())
+            facts = _memory_facts(node)
             policy = facts.get("maxmemory_policy", "")
             if facts.get("maxmemory") == "0":
                 found.append(
@@ -144,6 +140,22 @@ class Valkey:
         self._sentinels.close()
         for node in list(self._nodes.values()):
             node.close()
+
+    def _connect(self) -> None:
+        if not self._has_sentinels:
+            try:
+                return self._check_servers()
+            except RefusedError:  # As a Sentinel does: it has no keys, no databases, and often no password.
+                if self._owners or not self._sentinels.are_sentinels():
+                    raise
+            self._has_sentinels = True
+        self._follow_master()
+
+    def _read_memory(self) -> Iterator[tuple[int, int]]:
+        for node in self._servers():
+            with contextlib.suppress(OSError, KeyError, ValueError):  # It is down, or does not let this user ask.
+                facts = _memory_facts(node)
+                yield int(facts["used_memory"]), int(facts.get("maxmemory", 0))
 
     def _follow_master(self) -> None:
         """Use the server that the Sentinels name. While none of them answers, that is the one which they named last."""
@@ -275,6 +287,11 @@ def _announced(member: list[Any], asked: Address) -> tuple[Address, str]:
     extras = list(map(text_of, rest[1])) if len(rest) > 1 else []
     hostname = dict(zip(extras[::2], extras[1::2], strict=False)).get("hostname", "")
     return Address(text_of(host).strip("?") or asked.host, port), hostname
+
+
+def _memory_facts(node: Node) -> dict[str, str]:
+    """From INFO, since managed servers often lack CONFIG."""
+    return dict(line.partition(":")[::2] for line in text_of(node.ask("INFO", "memory")).split())
 
 
 def _low_limits(node: Node) -> Iterator[str]:

@@ -12,6 +12,7 @@ from contextlib import AbstractContextManager
 from typing import Any, Protocol, cast
 
 from kvkeep.core.cover import Piece
+from kvkeep.core.tier_stats import TierStats
 from kvkeep.eviction.policy import Use
 from kvkeep.host.memory import Bytes, Pinning
 from kvkeep.tiers.base import ExpiringTier, MetadataTier, Pages, Ref, Tier, Written
@@ -45,6 +46,9 @@ class SealedTier:
     @property
     def is_degraded(self) -> bool:
         return self.inner.is_degraded
+
+    def stats(self) -> TierStats:
+        return self.inner.stats()
 
     def locate(self, runs: Sequence[Pages]) -> list[list[Piece[Ref]]]:
         return self.inner.locate(list(map(self._blind_run, runs)))
