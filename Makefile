@@ -6,18 +6,20 @@ VLLM_READY := .venv-vllm/.ready
 VLLM_LATER := 0.36 0.35 0.34
 VLLM_NEWEST := $(firstword $(VLLM_LATER))
 NEWEST := .venv-vllm-$(VLLM_NEWEST)
+SGLANG := .venv-sglang/bin
+SGLANG_READY := .venv-sglang/.ready
 RIVALS := .venv-rivals/bin
 RIVALS_READY := .venv-rivals/.ready
 GPU_PYTHON ?= .venv-gpu/bin/python
 
-.PHONY: demo test test-main test-vllm test-newest-engine check chaos lint servers bench hops rivals gpu has-gpu
+.PHONY: demo test test-main test-vllm test-newest-engine test-sglang check chaos lint servers bench hops rivals gpu has-gpu
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
 
 test:
 	$(MAKE) --jobs 2 --keep-going --output-sync --no-print-directory \
-		test-main test-vllm test-newest-engine $(addprefix test-vllm-,$(VLLM_LATER))
+		test-main test-vllm test-newest-engine test-sglang $(addprefix test-vllm-,$(VLLM_LATER))
 
 test-main: lint servers
 	$(BIN)/pytest -n 2 --dist worksteal --durations 15
@@ -27,6 +29,9 @@ test-vllm: $(VLLM_READY) servers
 
 test-newest-engine: $(NEWEST)/.ready servers
 	$(<D)/bin/python -m pytest tests/vllm_front -m slow --durations 5
+
+test-sglang: $(SGLANG_READY) servers
+	$(SGLANG)/python -m pytest tests/sglang_front --durations 5
 
 test-vllm-%: .venv-vllm-%/.ready servers
 	$(<D)/bin/python -m pytest tests/vllm_front -m "not slow" --durations 5
@@ -48,7 +53,7 @@ lint: $(READY)
 servers: $(READY)
 	$(BIN)/python -m tests.support.install_servers
 
-bench: servers hops rivals $(VLLM_READY)
+bench: servers hops rivals $(VLLM_READY) $(SGLANG_READY)
 	$(BIN)/python benchmarks/first_token.py
 	$(BIN)/python benchmarks/no_reuse.py
 	$(BIN)/python benchmarks/peak_memory.py
@@ -56,6 +61,7 @@ bench: servers hops rivals $(VLLM_READY)
 	$(VLLM)/python benchmarks/vllm_no_reuse.py
 	$(NEWEST)/bin/python benchmarks/vllm_scheduler.py
 	$(VLLM)/python benchmarks/vllm_checks.py
+	$(SGLANG)/python benchmarks/sglang_speed.py
 	$(VLLM)/python benchmarks/paged_bookkeeping.py
 	$(BIN)/python benchmarks/engine_throughput.py
 	$(BIN)/python benchmarks/fp8_accuracy.py
@@ -100,6 +106,11 @@ $(VLLM_READY): pyproject.toml tests/vllm_front/install.py
 .venv-vllm-%/.ready: $(VLLM_READY)
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python tests/vllm_front/install.py $*.0 .venv-vllm
+	touch $@
+
+$(SGLANG_READY): tests/sglang_front/install.py $(READY)
+	$(PYTHON) -m venv .venv-sglang
+	$(SGLANG)/python tests/sglang_front/install.py 1.0.1 .venv
 	touch $@
 
 $(RIVALS_READY): benchmarks/rivals/install.py $(VLLM_READY)

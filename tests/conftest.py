@@ -13,7 +13,8 @@ from tests.support.servers import Valkey
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # Tests run side by side, and OpenMP's threads spin as they wait.
 
-collect_ignore = [] if importlib.util.find_spec("vllm") else ["vllm_front"]  # `make test` runs it in .venv-vllm.
+# `make test` runs each engine's tests in that engine's environment.
+collect_ignore = [f"{engine}_front" for engine in ("vllm", "sglang") if not importlib.util.find_spec(engine)]
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

@@ -66,6 +66,7 @@ _MODULES = {
     "JaxDevice": "devices.jax.device",
     "JaxPages": "paged.jax_arena",
     "KVKeepConnector": "integrations.vllm.entry",  # vLLM asks for it by name; `import *` must not need vLLM.
+    "KVKeepLinker": "integrations.sglang.entry",  # So does SGLang.
     "Keys": "core.keys",
     "Layout": "core.layout",
     "Lease": "core.lease",

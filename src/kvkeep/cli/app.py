@@ -20,8 +20,8 @@ from kvkeep.cli.warm.command import warm
 from kvkeep.errors import SettingsError
 from kvkeep.host.pool_url import without_passwords
 
-_REFUSED = "kvkeep-vllm-config-failed"
-"""What `vllm-config` prints after a mistake. Inside `$(...)` the shell ignores its exit status, and vLLM
+_REFUSED = {"vllm-config": "kvkeep-vllm-config-failed", "sglang-config": "--kvkeep-sglang-config-failed"}
+"""What these commands print after a mistake. Inside `$(...)` the shell ignores their exit status, and the engine
 would take an empty value for no configuration."""
 
 
@@ -46,6 +46,18 @@ def vllm_config(
     print(json.dumps(own if other is None else combine(other, own)))
 
 
+@with_settings()
+def sglang_config(
+    settings: dict[str, Any],
+    as_json: Annotated[bool, typer.Option("--json", help="Print the keywords for sglang.Engine instead.")] = False,
+) -> None:
+    """Print the flags for `sglang serve`. Under SGLang, the disk tier is off unless --disk is given."""
+    from kvkeep.integrations.sglang.config import as_flags, server_arguments
+
+    arguments = server_arguments(**settings)
+    print(json.dumps(arguments) if as_json else as_flags(arguments))
+
+
 app = typer.Typer(
     add_completion=False,
     no_args_is_help=False,
@@ -53,7 +65,10 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (run, batch, warm, vllm_config, plan, bench, status, verify, clear, prune, doctor, keygen):
+for command in (
+    *(run, batch, warm, vllm_config, sglang_config, plan, bench),
+    *(status, verify, clear, prune, doctor, keygen),
+):
     app.command()(command)
 
 
@@ -86,6 +101,6 @@ def main() -> None:
     except typer.TyperException as error:
         message = f"{error.format_message()} See kvkeep --help."
     print("kvkeep:", printable(" ".join(without_passwords(message).split())), file=sys.stderr)
-    if sys.argv[1:2] == ["vllm-config"]:
-        print(_REFUSED)
+    if refused := _REFUSED.get("".join(sys.argv[1:2])):
+        print(refused)
     sys.exit(2)

@@ -1,0 +1,1 @@
+"""SGLang: an external linker for its radix cache."""
