@@ -30,6 +30,7 @@ RESULTS = (
 """Users get these and do not build them."""
 
 INTERNAL = {
+    "AttachmentStats": {"add_tier"},
     "EngineStats": {"add_tier"},
     "Group": {"cell_pages"},
     "Hints": {"stores"},

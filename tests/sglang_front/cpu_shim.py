@@ -1,6 +1,7 @@
-"""What the tests add to each of SGLang's schedulers: a count of the tokens that the model prefills, and a way in."""
+"""What the tests add to each of SGLang's schedulers: a count of prefilled tokens, kvkeep's log, and a way in."""
 
 import contextlib
+import logging
 import multiprocessing
 import os
 import pickle
@@ -47,6 +48,7 @@ def run_scheduler_process(*arguments, **options):
     from tests.sglang_front import cpu_layers  # noqa: F401
 
     folder = Path(os.environ["SHIM_FOLDER"])
+    logging.getLogger("kvkeep").addHandler(logging.FileHandler(folder / "log"))
     forward, take_requests = ModelRunner.forward, scheduler.Scheduler.process_input_requests
 
     def counted(runner, batch, *rest, **more):

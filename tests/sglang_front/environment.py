@@ -11,6 +11,7 @@ os.environ.update(
     SGLANG_HOST_IP="127.0.0.1",  # Without it, SGLang connects to an outside address to learn its own.
     GLOO_SOCKET_IFNAME="lo",
     SGLANG_CPU_OMP_THREADS_BIND="0|0",  # It insists on a core for each rank, but binds only with AMX.
+    SGLANG_MAMBA_CONV_DTYPE="float32",
     TORCHDYNAMO_DISABLE="1",
     DO_NOT_TRACK="1",
     HF_HUB_DISABLE_TELEMETRY="1",

@@ -39,11 +39,10 @@ def test_after_a_restart_hits_come_from_the_disk_and_queued_ones_through_ram(mod
         assert_as_cold(answer, right)
 
 
-def test_other_weights_under_the_same_name_miss(model, cold, filled, capfd):
+def test_other_weights_under_the_same_name_miss(model, cold, filled):
     with engine(model("llama", seed=1), {"disk": filled}, served_model_name="tiny") as other:
         answer = other.ask(PROMPTS[0])
-        log = []
-        eventually(lambda: log.append(capfd.readouterr().err) or "tiny starts cold: weights was" in "".join(log))
+        eventually(lambda: "tiny starts cold: weights was" in (other.control / "log").read_text())
     assert answer.prefilled == 600
     assert_as_cold(answer, cold(PROMPTS[0], seed=1))
 
@@ -56,6 +55,9 @@ def test_damaged_records_are_recomputed_and_replaced(model, cold, filled):
         assert answer.prefilled == 600
         assert_as_cold(answer, cold(PROMPTS[0]))
         assert restarted.call(ranks.stats)[0].faults
+        restarted.forget()
+        assert_as_cold(again := restarted.ask(PROMPTS[0]), cold(PROMPTS[0]))
+        assert again.prefilled == 8
 
 
 def test_shared_ram_several_drives_and_a_pool_under_a_key(model, cold, tmp_path, ram_folder):

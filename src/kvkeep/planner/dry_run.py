@@ -31,7 +31,7 @@ def cache_bytes(config: Any, dtype: str | None, *, is_fp8: bool) -> tuple[int, i
     try:
         with torch.device("meta"), torch.no_grad():
             model = _build(config, chosen)
-            with _Zeros():
+            with _Zeros():  # type: ignore[no-untyped-call]
                 short, long = (list(_tensors(_filled_cache(model, tokens))) for tokens in (_TOKENS, 2 * _TOKENS))
     finally:
         transformers.logging.set_verbosity(verbosity)
@@ -55,7 +55,7 @@ def _build(config: Any, dtype: torch.dtype) -> Any:
 
 
 def _filled_cache(model: Any, tokens: int) -> Any:
-    cache = transformers.DynamicCache(config=model.config.get_text_config(decoder=True))
+    cache: Any = transformers.DynamicCache(config=model.config.get_text_config(decoder=True))
     for layer in cache.layers:
         if getattr(layer, "sliding_window", None):
             layer.sliding_window = _NO_WINDOW

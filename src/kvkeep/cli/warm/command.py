@@ -31,9 +31,7 @@ class Reader(StrEnum):
 @with_settings()
 def warm(
     settings: dict[str, Any],
-    model: Annotated[
-        str, typer.Argument(help="A model's name or folder, or its name on the --server.")
-    ],
+    model: Annotated[str, typer.Argument(help="A model's name or folder, or its name on the --server.")],
     prompts: Annotated[str | None, typer.Argument(help="JSON lines, as for kvkeep batch. - is stdin.")] = None,
     file: Annotated[list[Path] | None, typer.Option(help="A text file, as for kvkeep run. Repeatable.")] = None,
     server: Annotated[

@@ -87,7 +87,7 @@ class KVKeepLinker(UnifiedCacheLinker):
         precede(self._tree, "_checkpoint_into_tree", self._before_insert)
         if params.enable_metrics:
             exporter = Exporter(self._store, self._model, get_parallel().tp_rank)
-            precede(scheduler, "process_input_requests", lambda _: self._store.is_open and exporter.update())
+            precede(scheduler, "process_input_requests", lambda _: exporter.update())
 
     def submit_lookup(self, rid: str, transfers: list[PoolTransfer], peer_hint: str | None = None) -> Any:
         request, namespace, hashes = self._request, self._namespace.value, transfers[0].keys
@@ -189,7 +189,7 @@ class KVKeepLinker(UnifiedCacheLinker):
     def _spans(self, pages: _Pages) -> list[Span]:
         if not pages.listed.wait(self._store.settings.timeout):
             raise TimeoutError("the device has not listed the pages in time")
-        return [Span(group, pages.end - len(numbers), numbers.numpy()) for group, numbers in pages.numbers.items()]
+        return [Span(group, pages.end - len(numbers), numbers.tolist()) for group, numbers in pages.numbers.items()]
 
     def _submit_load(self, hit: Hit, transfers: list[PoolTransfer]) -> Future[bool]:
         self._namespace.is_in_use = True
@@ -225,5 +225,6 @@ class KVKeepLinker(UnifiedCacheLinker):
             hit.cancel()
         for load in self._transfers:
             load.cancel()
-        wait([*self._hits.values(), *self._transfers, *self._offloads])
+        pending: list[Future[Any]] = [*self._hits.values(), *self._transfers, *self._offloads]
+        wait(pending)
         self._offloads.clear()

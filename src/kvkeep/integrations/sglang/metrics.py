@@ -1,4 +1,4 @@
-"""The store's counters in SGLang's `/metrics`. Its server reads each process's values from prometheus-client's files."""
+"""The store's counters in SGLang's `/metrics`. Its server reads each rank's from prometheus-client's files."""
 
 import functools
 import time
@@ -21,7 +21,7 @@ class Exporter:
         self._due = 0.0
 
     def update(self) -> None:
-        if (now := time.monotonic()) < self._due:
+        if (now := time.monotonic()) < self._due or not self._store.is_open:
             return
         self._due, stats = now + _SECONDS, self._store.stats()
         for name, (family, label) in _families().items():

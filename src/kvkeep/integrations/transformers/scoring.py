@@ -12,8 +12,8 @@ from transformers import DynamicCache
 from kvkeep.errors import UnsupportedError
 from kvkeep.integrations.transformers.adapters import read_row_adapters
 from kvkeep.integrations.transformers.call import Call, Checked, Shared
-from kvkeep.integrations.transformers.identity import Identity
 from kvkeep.integrations.transformers.handover import check_target, fill
+from kvkeep.integrations.transformers.identity import Identity
 from kvkeep.integrations.transformers.images import place_images, take_image_inputs
 from kvkeep.integrations.transformers.model_inputs import (
     Batch,
