@@ -42,7 +42,8 @@ check: lint servers
 chaos: servers
 	FUZZ_EXAMPLES=10000 $(BIN)/pytest tests/fuzz -n 2 --timeout 0
 	$(BIN)/python -m tests.chaos
-	$(BIN)/python -m tests.chaos --pool mooncake --faults 5000 --kills 25
+	$(BIN)/python -m tests.chaos --shared-ram --drives 2 --key --faults 20000 --kills 100
+	for pool in mooncake s3 file; do $(BIN)/python -m tests.chaos --pool $$pool --faults 5000 --kills 25 || exit; done
 
 lint: $(READY)
 	$(BIN)/ruff check

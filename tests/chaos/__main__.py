@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 from kvkeep.host.sizes import format_size
+from kvkeep.tiers.sealed.key import write_key
 from tests.chaos import pools
 from tests.chaos.campaign import BrokenPromiseError, Campaign, Plan
 
@@ -19,9 +20,23 @@ def main():
     parser.add_argument("--workers", type=int, default=3, choices=range(2, 65), metavar="N", help="engine processes")
     parser.add_argument("--seconds", type=float, default=3600, help="give up after this long")
     parser.add_argument("--pool", choices=pools.KINDS, default="valkey", help="the server to start")
+    parser.add_argument("--drives", type=int, default=1, help="folders of the disk tier")
+    parser.add_argument("--shared-ram", action="store_true", help="one RAM tier for all workers")
+    parser.add_argument("--key", action="store_true", help="encrypt the disk and the pool")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory(prefix="kvkeep-chaos-") as scratch, pools.running(options.pool) as pool:
-        campaign = Campaign(Plan(Path(scratch) / "kv", **vars(options) | {"pool": pool}))
+    with (
+        tempfile.TemporaryDirectory(prefix="kvkeep-chaos-") as scratch,
+        tempfile.TemporaryDirectory(prefix="kvkeep-chaos-", dir="/dev/shm") as memory,
+        pools.running(options.pool) as pool,
+    ):
+        write_key(key := Path(scratch, "key"))
+        tiers = {
+            "disk": [Path(scratch, f"kv-{number}") for number in range(options.drives)],
+            "ram_folder": Path(memory) if options.shared_ram else "off",
+            "key_file": key if options.key else "off",
+        }
+        plan = Plan(tiers, pool, options.seed, options.faults, options.kills, options.workers, options.seconds)
+        campaign = Campaign(plan)
         start = time.monotonic()
         try:
             campaign.run()

@@ -8,7 +8,6 @@ import signal
 import sys
 import time
 from dataclasses import dataclass
-from pathlib import Path
 
 from kvkeep import Store, operations
 from kvkeep.host.sizes import format_size
@@ -16,9 +15,9 @@ from kvkeep.tiers.disk.folder import Folder
 from tests.chaos import damage, pools
 from tests.chaos.checks import SLACK
 from tests.chaos.tally import Tally
-from tests.chaos.worker import CAP, CHUNK_TOKENS, PLAIN, SEQUENCES, TIMEOUT, Worker
-from tests.support.engine import Engine
-from tests.support.faults import folder_bytes
+from tests.chaos.worker import CAP, CHUNK_TOKENS, PLAIN, SEQUENCES, SHARED_CHUNKS, TIMEOUT, Worker
+from tests.support.engine import Engine, sequence
+from tests.support.faults import eventually, folder_bytes
 from tests.support.servers import Server
 
 MEMORY_GROWTH = 4 << 20
@@ -35,7 +34,8 @@ class BrokenPromiseError(Exception):
 
 @dataclass(frozen=True)
 class Plan:
-    folder: Path
+    tiers: dict
+    """The settings `disk`, `ram_folder` and `key_file`."""
     pool: Server | None
     seed: int
     faults: int
@@ -43,17 +43,27 @@ class Plan:
     workers: int
     seconds: float
 
+    @property
+    def shares_ram(self):
+        return self.tiers["ram_folder"] != "off"
+
+    @property
+    def cap(self):
+        """Of each drive. It is the least that a folder takes."""
+        return max(CAP // len(self.tiers["disk"]), 1 << 20)
+
 
 class Campaign:
     def __init__(self, plan):
         self.tally = Tally(plan.workers + 1)
         self._plan = plan
-        self._folder = Folder(plan.folder)
+        self._folders = [Folder(root) for root in plan.tiers["disk"]]
         self._random = random.Random(plan.seed)
         self._pids = {}
         self._heard = {}
         self._quotas = [
             ("kill", plan.kills, self._kill),
+            ("frozen process", plan.kills // 5 + 1, self._freeze),
             ("damaged index", plan.faults // 200 + 1, self._damage_index),
             ("cleared folder", plan.faults // 2000 + 1, self._clear),
             ("read-only folder", plan.faults // 500 + 1, self._make_read_only),
@@ -124,8 +134,8 @@ class Campaign:
             elif time.monotonic() > self._heard[row][1] + _SILENT_SECONDS:
                 raise BrokenPromiseError(f"worker {row} hangs")
 
-    def _kill(self):
-        row = self._random.choice([row for row in self._pids if row != _ELDER])
+    def _kill(self, row=None):
+        row = row or self._random.choice([row for row in self._pids if row != _ELDER])
         if self.tally.rows("spared")[row]:
             return
         os.kill(self._pids[row], signal.SIGKILL)
@@ -133,13 +143,23 @@ class Campaign:
         self.tally.fault("kill", self.tally.rows("at work")[row])
         self._fork(row)
 
+    def _freeze(self):
+        """For longer than any wait of the others' may last. Then it goes on, or is killed."""
+        row = self._random.choice([row for row in self._pids if row != _ELDER])
+        os.kill(self._pids[row], signal.SIGSTOP)
+        time.sleep(TIMEOUT + SLACK + 0.2)
+        self.tally.fault("frozen process", self.tally.rows("at work")[row])
+        if self._random.random() < 0.5:
+            self._kill(row)
+        os.kill(self._pids[row], signal.SIGCONT)
+
     def _damage_index(self):
         """It is met if the index has been built anew by the time of the next damage."""
         if self._damaged_index is not None:
             self.tally.add("met damaged index", not os.fstat(self._damaged_index).st_nlink)
             os.close(self._damaged_index)
             self._damaged_index = None
-        index, journal, shared = self._folder.index_files()[:3]
+        index, journal, shared = self._random.choice(self._folders).index_files()[:3]
         harm = self._random.choice([damage.flip, damage.flip, damage.scribble, damage.cut, damage.delete])
         # Running processes map the third file. To cut it would be to pull memory from under them.
         path = self._random.choice([index, index, journal] + [shared] * (harm is damage.delete))
@@ -153,13 +173,14 @@ class Campaign:
 
     def _clear(self):
         """An operator's commands, beside the engines."""
-        operations.status(disk=self._plan.folder)
-        operations.verify(disk=self._plan.folder, repair=True)
-        cleared = operations.clear(self._random.choice([None, ""]), disk=self._plan.folder)
+        operations.status(**self._plan.tiers)
+        operations.verify(repair=True, **self._plan.tiers)
+        cleared = operations.clear(self._random.choice([None, ""]), **self._plan.tiers)
         self.tally.fault("cleared folder", cleared.chunks)
 
     def _make_read_only(self):
-        folders = [self._plan.folder, *(path for path in self._plan.folder.iterdir() if path.is_dir())]
+        root = self._random.choice(self._folders).root
+        folders = [root, *(path for path in root.iterdir() if path.is_dir())]
         before = self.tally["denials"]
         self.tally.add("read-only turns")
         try:
@@ -189,7 +210,10 @@ class Campaign:
     def _check_aftermath(self):
         """No fault outlasts the campaign: a new store hits again, within the cap, in a folder with no litter."""
         engine = Engine(PLAIN)
-        with Store(ram=0, disk=self._plan.folder, pool="off", chunk_tokens=CHUNK_TOKENS, timeout=30) as store:
+        settings = {**self._plan.tiers, "pool": "off", "chunk_tokens": CHUNK_TOKENS, "timeout": 30}
+        if self._plan.shares_ram:
+            self._check_shared_ram(engine, settings)
+        with Store(ram=0, **settings) as store:
             for tokens in SEQUENCES:
                 for _ in range(len(tokens)):  # Each try may only find one more record that was damaged unseen.
                     engine.save(store, tokens)
@@ -197,17 +221,32 @@ class Campaign:
                         break
                 else:
                     raise BrokenPromiseError("a sequence that is saved again still misses")
-        own = {*self._folder.index_files(), *map(self._folder.record, self._folder.record_names())}
-        files = {str(path) for path in self._plan.folder.rglob("*") if not path.is_dir()}
-        for pattern in ("kvkeep-cap", "kvkeep-erasures", "kvkeep-namespaces/*.json"):
-            own.update(map(str, self._plan.folder.glob(pattern)))
-        if litter := files - own:
-            raise BrokenPromiseError(f"files were left behind: {sorted(litter)}")
-        if folder_bytes(self._plan.folder) > CAP:
-            raise BrokenPromiseError(f"the folder holds {folder_bytes(self._plan.folder):,} bytes, over its cap")
+        for folder in self._folders:
+            own = {*folder.index_files(), *map(folder.record, folder.record_names())}
+            files = {str(path) for path in folder.root.rglob("*") if not path.is_dir()}
+            for pattern in ("kvkeep-cap", "kvkeep-drives", "kvkeep-erasures", "kvkeep-namespaces/*.json"):
+                own.update(map(str, folder.root.glob(pattern)))
+            if litter := files - own:
+                raise BrokenPromiseError(f"files were left behind: {sorted(litter)}")
+            if folder_bytes(folder.root) > self._plan.cap:
+                raise BrokenPromiseError(f"a folder holds {folder_bytes(folder.root):,} bytes, over its cap")
         warm, last = self.tally["warm memory"], self.tally["last memory"]
         if last > warm + MEMORY_GROWTH:
             raise BrokenPromiseError(f"the elder grew from {warm:,} to {last:,} bytes")
-        for tier in ("disk", "pool") if self._plan.pool else ("disk",):
+        for tier in ("ram", "disk", "pool") if self._plan.pool else ("ram", "disk"):
             if not self.tally[f"from {tier}"]:
                 raise BrokenPromiseError(f"no load came from the {tier}, so little was checked")
+
+    def _check_shared_ram(self, engine, settings):
+        """No room has leaked if one sequence can take all of it, once the dead have lost their claims."""
+        tokens = sequence(SHARED_CHUNKS * CHUNK_TOKENS + 1, 99)
+
+        def fills_it():
+            engine.save(store, tokens, hints={"priority": 100})
+            return engine.fetch(store, tokens) == len(tokens) - 1
+
+        with Store(ram=f"{SHARED_CHUNKS * 4}KiB", **settings | {"disk": "off"}) as store:
+            try:
+                eventually(fills_it)
+            except AssertionError:
+                raise BrokenPromiseError("the shared RAM tier has lost room") from None

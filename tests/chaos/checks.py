@@ -9,6 +9,7 @@ import threading
 import time
 from collections import Counter
 from functools import partial
+from operator import le
 
 from tests.support.engine import Engine
 
@@ -98,6 +99,13 @@ class Surprises(logging.Handler):
 def holdings():
     """This process's threads and descriptors."""
     return len(os.listdir("/proc/self/task")), len(os.listdir("/proc/self/fd"))
+
+
+def holds_at_most(limits):
+    """A shared RAM tier's file is open until the last reference to it goes, and a fault's traceback may hold one."""
+    if not all(map(le, holdings(), limits)):
+        gc.collect()
+    return all(map(le, holdings(), limits))
 
 
 def held():

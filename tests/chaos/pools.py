@@ -63,7 +63,7 @@ def access(server, tally, random):
 def watch(tally, kind):
     """Count this process's questions to a kind of tier. Returns a set that gains the name of each record read."""
     asked, read, locate = set(), kind.read, kind.locate
-    kind.read = lambda tier, ref, buffer: asked.add(ref.name) or read(tier, ref, buffer)
+    kind.read = lambda tier, ref, *rest: asked.add(ref.name) or read(tier, ref, *rest)
     kind.locate = lambda tier, runs: tally.add("pool calls") or locate(tier, runs)
     return asked
 

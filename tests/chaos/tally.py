@@ -7,6 +7,7 @@ import numpy as np
 
 FAULTS = (
     "kill",
+    "frozen process",
     "full disk",
     "file size limit",
     "I/O error",

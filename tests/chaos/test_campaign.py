@@ -13,8 +13,9 @@ def campaign(*arguments, sabotage=""):
     return process.returncode, out, err
 
 
-def test_a_short_campaign_passes_and_injects_every_kind_of_fault():
-    code, out, err = campaign("--faults", 2000, "--kills", 10)
+@pytest.mark.parametrize("tiers", [(), ("--shared-ram", "--drives", 2, "--key")], ids=["plain", "shared and sealed"])
+def test_a_short_campaign_passes_and_injects_every_kind_of_fault(tiers):
+    code, out, err = campaign("--faults", 2000, "--kills", 10, *tiers)
     assert code == 0, err
     rows = re.findall(r"^(\D+?) +([\d,]+) +([\d,]+)$", out, re.MULTILINE)
     assert len(rows) > 20

@@ -8,13 +8,16 @@ import random
 import resource
 import sys
 import traceback
-from operator import add, le
+from operator import add
 from unittest import mock
 
 from kvkeep import Full, Group, Layout, SettingsError, Store
 from kvkeep.core.placement import cells
+from kvkeep.settings import load_settings
 from kvkeep.tiers.disk.folder import Folder
 from kvkeep.tiers.record import Header
+from kvkeep.tiers.sealed.cipher import Cipher
+from kvkeep.tiers.sealed.key import load_secret
 from tests.chaos import checks, pools
 from tests.chaos.damage import TO_RECORDS
 from tests.chaos.system_calls import SystemCalls, obey_file_modes
@@ -22,6 +25,8 @@ from tests.support.engine import HYBRID, sequence
 
 CAP = 2 << 20
 CHUNK_TOKENS = 16
+SHARED_CHUNKS = 8
+"""So few that the workers keep taking each other's room."""
 TIMEOUT = 0.1
 PLAIN = Layout((Group(Full(), 8, (1536, 512)),))
 """Its chunks have no padding, so every flip of a payload is a wrong byte unless it is caught."""
@@ -66,7 +71,9 @@ class Worker:
     def __init__(self, plan, tally, seed):
         self._plan, self._tally = plan, tally
         self._random = random.Random(seed)
-        self._path = Folder(plan.folder).record
+        self._folders = [Folder(root) for root in plan.tiers["disk"]]
+        secret = load_secret(load_settings(**plan.tiers))
+        self._as_stored = Cipher(secret).blind if secret else lambda header: header
 
     def live(self, *, elder):
         """Work until told to stop, and exit. The elder is never killed and keeps one store, so that leaks add up."""
@@ -76,7 +83,7 @@ class Worker:
             held = checks.held()
             while not self._tally["stop"]:
                 self._use_a_store(elder)
-                released = self._watch.soon(lambda: all(map(le, checks.holdings(), before)))
+                released = self._watch.soon(lambda: checks.holds_at_most(before))
                 assert released, (
                     f"threads and descriptors are {checks.holdings()}, over {before}: {checks.held() - held}"
                 )
@@ -128,13 +135,16 @@ class Worker:
         self._pool.hang_up()
 
     def _open(self, elder):
-        ram = "16KiB" if elder else self._random.choice([0] * 6 + ["24KiB", _ROOMY])
-        disk, pool = self._plan.folder, self._pool.url
+        ram = "16KiB" if elder else self._random.choice([0] * (2 if self._plan.shares_ram else 6) + ["24KiB", _ROOMY])
+        if ram and self._plan.shares_ram:
+            ram = f"{SHARED_CHUNKS * 4}KiB"
+        disk, pool = self._plan.tiers["disk"], self._pool.url
         if self._plan.pool and not elder:
             disk, pool = self._random.choices([(disk, "off"), (disk, pool), ("off", pool)], [6, 1, 2])[0]
         turns = self._tally["read-only turns"]
         try:
-            return Store(ram=ram, disk=disk, pool=pool, disk_size=CAP, chunk_tokens=CHUNK_TOKENS, timeout=TIMEOUT)
+            tiers = self._plan.tiers | {"ram": ram, "disk": disk, "pool": pool, "disk_size": self._plan.cap}
+            return Store(chunk_tokens=CHUNK_TOKENS, timeout=TIMEOUT, **tiers)
         except SettingsError:
             if turns % 2 == 0 and turns == self._tally["read-only turns"]:
                 raise
@@ -171,7 +181,7 @@ class Worker:
         assert not wrong, f"wrong bytes in the pages {wrong}"
         engine.release(request)
         for name, kind in harmed.items():
-            is_met = name in self._asked if self._harms_pool else self._path(name) in self._calls.opened
+            is_met = name in self._asked if self._harms_pool else self._was_opened(name)
             self._tally.fault(kind, is_met)
         self._tally.add("loads")
         for tier in request.ticket.tiers:
@@ -197,7 +207,7 @@ class Worker:
     def _harm(self, keys, length):
         """Damage records between a lookup and its load. Returns what happened to each."""
         headers = [
-            Header(str(index), tuple(keys.pages(index, cell)), 0)
+            self._as_stored(Header(str(index), tuple(keys.pages(index, cell)), 0))
             for index, group in enumerate(keys.layout.groups)
             for run in group.needed(length)
             for cell in cells(run, group.cell_pages(CHUNK_TOKENS))
@@ -212,3 +222,11 @@ class Worker:
             elif TO_RECORDS[kind](self._path(name), self._random, self._path(other)):
                 harmed[name] = kind
         return harmed
+
+    def _path(self, name):
+        """On the drive that has the record, if any has."""
+        paths = [folder.record(name) for folder in self._folders]
+        return next(filter(os.path.exists, paths), paths[0])
+
+    def _was_opened(self, name):
+        return any(folder.record(name) in self._calls.opened for folder in self._folders)

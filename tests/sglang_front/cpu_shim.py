@@ -48,6 +48,7 @@ def run_scheduler_process(*arguments, **options):
     from tests.sglang_front import cpu_layers  # noqa: F401
 
     folder = Path(os.environ["SHIM_FOLDER"])
+    logging.getLogger("kvkeep").setLevel(logging.WARNING)
     logging.getLogger("kvkeep").addHandler(logging.FileHandler(folder / "log"))
     forward, take_requests = ModelRunner.forward, scheduler.Scheduler.process_input_requests
 

@@ -1,13 +1,17 @@
 """Functions for `Engine.call`, which runs them in each rank's scheduler between two steps."""
 
+import contextlib
 import threading
+from types import SimpleNamespace
+from unittest import mock
 
 from sglang.srt.mem_cache.base_prefix_cache import EvictParams
 from sglang.srt.runtime_context import get_parallel
 
-from kvkeep.devices.torch import TorchDevice
+from kvkeep.devices.torch import TorchDevice, TorchFence
 
 _to_device, _reached, _over = TorchDevice.to_device, threading.Event(), threading.Event()
+_caught_up, _overlap = threading.Event(), contextlib.ExitStack()
 
 
 def linker(scheduler):
@@ -66,6 +70,34 @@ def spoil_loads(_, how, rank=None):
     TorchDevice.to_device = spoilt if how else _to_device
     _reached.clear()
     _over.clear() if how else _over.set()
+
+
+class LateEvent:
+    """An event on a stream whose work ends only with `catch_up`."""
+
+    device = SimpleNamespace(index=None)
+
+    def query(self):
+        return _caught_up.is_set()
+
+    def synchronize(self):
+        _reached.set()
+        _caught_up.wait(60)
+
+
+def run_ahead(scheduler):
+    """As under overlap scheduling: the scheduler's own stream is idle, and a pass is still on the forward stream."""
+    ours, idle = linker(scheduler), SimpleNamespace(query=lambda: True, device=LateEvent.device, synchronize=int)
+    _reached.clear()
+    _caught_up.clear()
+    device = ours._pools.device
+    _overlap.enter_context(mock.patch.object(ours, "forward_stream", SimpleNamespace(record_event=LateEvent)))
+    _overlap.enter_context(mock.patch.object(device, "fence", lambda: TorchFence(device, [idle])))
+
+
+def catch_up(_):
+    _caught_up.set()
+    _overlap.close()
 
 
 def is_stalled(_):

@@ -1,4 +1,4 @@
-"""What is refused at the start, and the fence that a GPU needs."""
+"""What is refused at the start."""
 
 import logging
 from types import SimpleNamespace

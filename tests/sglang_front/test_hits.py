@@ -99,6 +99,22 @@ def test_a_failed_load_is_recomputed(kept, cold, saved):
     assert_as_cold(answer, cold(saved))
 
 
+def test_a_save_waits_for_the_pass_on_the_forward_stream(kept, cold):
+    ids = prompt(300, next(_seeds))
+    kept.forget()
+    (before,) = kept.call(ranks.stats)
+    kept.call(ranks.run_ahead)
+    try:
+        kept.ask(ids, new=1)
+        eventually(lambda: kept.call(ranks.is_stalled)[0])
+        assert kept.call(ranks.stats)[0].saved_bytes == before.saved_bytes
+    finally:
+        kept.call(ranks.catch_up)
+    kept.forget()
+    assert_as_cold(answer := kept.ask(ids), cold(ids))
+    assert answer.prefilled == 12
+
+
 def test_an_abort_in_mid_load_leaves_the_pages_to_the_copy_and_then_frees_them(kept, cold, saved):
     (free,) = kept.call(ranks.free_tokens)
     kept.call(ranks.spoil_loads, "stall")

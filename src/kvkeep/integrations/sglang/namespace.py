@@ -17,6 +17,7 @@ from kvkeep.integrations import weight_files
 from kvkeep.integrations.callers import precede
 from kvkeep.integrations.model_config import IDLE_FIELDS, length_matters
 from kvkeep.integrations.sglang.pools import Pools
+from kvkeep.store.housekeeping.descriptions import READERS
 from kvkeep.store.store import Store
 
 log = logging.getLogger("kvkeep")
@@ -74,6 +75,7 @@ def fingerprint(
         "context length": model.context_len if length_matters(model.hf_text_config) else None,
         "attention backend": [runner.prefill_attention_backend_str, runner.decode_attention_backend_str],
         "tensor-parallel size": ranks,
+        READERS: _readers(arguments),
         **{f"--{name.replace('_', '-')}": arguments[name] for name in _ARGUMENTS},
     }
     scales = [_scales(layer) for layer in runner.model.modules() if hasattr(layer, "k_scale_float")]
@@ -91,10 +93,15 @@ def _scales(layer: Any) -> list[float | None]:
     return [None if scale is None else float(scale) for scale in (layer.k_scale, layer.v_scale)]
 
 
+def _readers(arguments: dict[str, Any]) -> int:
+    """The ranks of one node, which split the weight files between them."""
+    return max(int(get_parallel().tp_size // arguments["nnodes"]), 1)
+
+
 def _weights(runner: Any, arguments: dict[str, Any], store: Store) -> bytes:
     """A digest of this rank's share of the weight files. If they may not be what was loaded, it is random."""
     model, parallel = runner.model_config, get_parallel()
-    shares = max(parallel.tp_size // arguments["nnodes"], 1)
+    shares = _readers(arguments)
     try:
         if (form := arguments["load_format"]) not in _FOLDER_FORMATS:
             raise ValueError(f"kvkeep does not know which files the load format {form} reads")
