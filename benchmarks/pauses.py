@@ -73,7 +73,7 @@ def on_disk(policy, chunks):
         use = Use(
             hash(keys.chain[-1]), ALIGN // 2, [each[-1] for each in pages], range(len(pages)), [None] * len(pages)
         )
-        victims.note(index, headers, [[None]] * len(pages), use)
+        victims.note(index, headers, [[None]] * len(pages), use, -1)
         while len(victims) > chunks and victims.choose(index, headers[0].name):
             pass
         yield

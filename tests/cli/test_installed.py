@@ -50,7 +50,7 @@ def test_it_runs_outside_the_checkout(folder, source):
         ("transformers", "torch", ["run", "model", "hello"]),
         ("transformers", "transformers", ["batch", "model", "requests.jsonl"]),
         ("valkey", "redis", ["doctor", "--pool", "valkey://127.0.0.1"]),
-        ("mooncake", "mooncake", ["doctor", "--pool", "mooncake://127.0.0.1"]),
+        ("mooncake-cpu", "mooncake", ["doctor", "--pool", "mooncake://127.0.0.1"]),
         ("plot", "matplotlib", ["plan", "trace.jsonl", "--blocks", "1", "--plot", "plot.png"]),
     ],
 )

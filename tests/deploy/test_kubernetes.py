@@ -52,7 +52,7 @@ def test_each_tier_fits_its_volume_and_the_memory_limit():
         <= parse_size(resources["limits"]["memory"]) - 16 * GIB
     )
     assert resources["requests"]["memory"] == resources["limits"]["memory"]
-    assert settings.disk_size <= 0.8 * parse_size(volume_of(settings.folder)["resources"]["requests"]["storage"])
+    assert settings.disk_size <= 0.8 * parse_size(volume_of(settings.disk)["resources"]["requests"]["storage"])
     secret, page = volume_of(settings.key_file)["secret"], (ROOT / "docs" / "kubernetes.md").read_text()
     assert secret["defaultMode"] == 0o400
     assert f"secret generic {secret['secretName']} --from-file={settings.key_file.name}=" in page

@@ -2,6 +2,7 @@
 
 import sys
 import threading
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -53,6 +54,7 @@ def test_the_stores_setting_beats_the_devices(monkeypatch, on_store, on_device, 
 
 
 def test_records_are_the_same_on_every_path(monkeypatch, tmp_path):
+    monkeypatch.setattr("kvkeep.store.transfer.save.time", SimpleNamespace(time=lambda: 1e9, monotonic=time.monotonic))
     folders = []
     for copier, mode in [("torch", "staged"), *(("kernel", mode) for mode in MODES)]:
         interpret(monkeypatch, mode)

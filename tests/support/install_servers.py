@@ -49,3 +49,5 @@ for name in ("prometheus", "promtool"):
         unpack_from_debian(name, "prometheus", "promtool")
 if ctypes.util.find_library("ibverbs") is None:
     from_debian("libibverbs1")
+if not Path("/usr/include/openssl/sha.h").exists():  # SGLang compiles its hashing with it.
+    from_debian("libssl-dev")

@@ -38,7 +38,7 @@ def assert_tidy(disk):
     assert before.isdisjoint(records(disk))
     assert folder_bytes(disk) <= CAP
     assert {path.name for path in disk.iterdir()} == {
-        f"kvkeep-{n}" for n in ("cap", "index-1.sqlite", "records", "incoming")
+        f"kvkeep-{n}" for n in ("cap", "index-1.sqlite", "records", "incoming", "namespaces", "erasures")
     }
 
 
