@@ -4,6 +4,7 @@ import os
 import random
 import signal
 import time
+from pathlib import Path
 
 import pytest
 
@@ -43,11 +44,12 @@ def assert_tidy(disk):
 
 
 def test_store_kill_restart_five_times(disk):
-    shared_memory, chance = set(os.listdir("/dev/shm")), random.Random(0)
+    chance = random.Random(0)
     for life in range(5):
         with start_python(WRITER, disk, life * 10_000, (life + 1) * 10_000, PYTHONUNBUFFERED="1") as writer:
             for _ in range(10):
                 last = writer.stdout.readline()
+            assert "/dev/shm" not in Path(f"/proc/{writer.pid}/maps").read_text(), "a kill would leave that behind"
             time.sleep(chance.random() * 0.03)  # So that the kill lands anywhere in a write.
             writer.send_signal(signal.SIGKILL)
             last = int((last + writer.stdout.read()).split()[-1])
@@ -55,7 +57,6 @@ def test_store_kill_restart_five_times(disk):
         with Store(disk=disk, ram=0) as store:
             assert Engine(LARGE).fetch(store, sequence(65, last)) == 64
     assert_tidy(disk)
-    assert set(os.listdir("/dev/shm")) <= shared_memory
 
 
 @pytest.mark.parametrize("moment", ["Index.claim", "tier.write_all", "Index.within", "Index.remove", "tier.take_over"])

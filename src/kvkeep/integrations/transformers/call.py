@@ -43,7 +43,7 @@ class Shared:
 
     def namespaces(self, model: Any, identity: Identity, spec: CacheSpec) -> list[bytes]:
         """The namespaces in which to look. The store is told what they are made of."""
-        namespaces, fields = self.aliases.namespaces(model, identity), identity.fields
+        namespaces, fields = self.aliases.namespaces(model, identity), identity.fields | {"front": "attach"}
         for namespace in namespaces:
             self.store.describe(spec.layout, namespace, _label(model), fields)
         return namespaces
