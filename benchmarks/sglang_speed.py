@@ -14,9 +14,10 @@ from tests.sglang_front import engines
 # isort: split
 from common import MODEL, scratch_folder, spread, tokens
 from first_token import drop_page_cache
+from huggingface_hub import hf_hub_download
 
 TOKENS, ROUNDS = 2000, 7
-REQUESTS, SHORT, NEW = 4, 500, 24
+REQUESTS, SHORT, NEW, PAIRS = 4, 500, 24, 16
 
 
 @contextlib.contextmanager
@@ -30,7 +31,9 @@ def engine(settings):
         time.sleep(0.3)
         return seconds, sum(output["meta_info"]["cached_tokens"] for output in outputs)
 
-    with engines.engine(MODEL, settings, max_total_tokens=8192, sleep_on_idle=True, log_level="error") as started:
+    model = str(Path(hf_hub_download(MODEL, "model.safetensors")).parent)
+    hf_hub_download(MODEL, "config.json")
+    with engines.engine(model, settings, max_total_tokens=8192, sleep_on_idle=True, log_level="error") as started:
         generate([tokens(100, 999)[0].tolist()])  # The first forward pass of a process is slow either way.
         yield generate
 
@@ -57,13 +60,13 @@ def first_token():
 def no_reuse():
     seconds = {"plain": [], "kept": []}
     with scratch_folder() as folder, engine(None) as plain, engine({"disk": folder, "ram": "256MiB"}) as kept:
-        for round_ in range(ROUNDS + 1):
+        for round_ in range(PAIRS + 1):
             prompts = [tokens(SHORT, round_ * REQUESTS + index)[0].tolist() for index in range(REQUESTS)]
             for name, generate in [("plain", plain), ("kept", kept)][:: 1 if round_ % 2 else -1]:
                 took, cached = generate(prompts, NEW)
                 assert not cached
                 seconds[name] += [took] * bool(round_)  # The first round warms up.
-    print(f"SGLang, {REQUESTS} new prompts of {SHORT} + {NEW} tokens: median (least-most) of {ROUNDS} rounds")
+    print(f"SGLang, {REQUESTS} new prompts of {SHORT} + {NEW} tokens: median (least-most) of {PAIRS} rounds")
     for name, label in (("plain", "no linker  "), ("kept", "with kvkeep")):
         print(f"  {label} {spread([REQUESTS * (SHORT + NEW) / took for took in seconds[name]], 0)} tokens/s")
     print(f"  ratio       {spread([a / b for a, b in zip(seconds['plain'], seconds['kept'], strict=True)])}")

@@ -92,7 +92,7 @@ def run_ahead(scheduler):
     _caught_up.clear()
     device = ours._pools.device
     _overlap.enter_context(mock.patch.object(ours, "forward_stream", SimpleNamespace(record_event=LateEvent)))
-    _overlap.enter_context(mock.patch.object(device, "fence", lambda: TorchFence(device, [idle])))
+    _overlap.enter_context(mock.patch.object(device, "fence", return_value=TorchFence(device, [idle])))
 
 
 def catch_up(_):

@@ -5,7 +5,7 @@ would push earlier ones out, and all would be recomputed. A hit that is held bac
 """
 
 import time
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import Any, NamedTuple
 
 from sglang.srt.mem_cache.hicache_storage import PoolName
@@ -15,6 +15,8 @@ from kvkeep.store.prefetcher import Prefetcher
 
 _LONGEST_WAIT = 60.0
 """Seconds at the head of the line. Requests that need no lookup can overtake, and might never leave room."""
+_IDLE_WAIT = 0.01
+"""Seconds that an idle engine waits for a new lookup, so that requests which arrive together stay in one batch."""
 
 
 class Hit(NamedTuple):
@@ -42,6 +44,10 @@ class Admission:
         """By request: the tokens of a hit that it has not begun to use."""
         self._head: PendingHit | None = None
         self._since = self._last_busy = 0.0
+
+    @property
+    def is_engine_idle(self) -> bool:
+        return not self._scheduler.last_batch and self._scheduler.running_batch.is_empty()
 
     def admits(self, pending: "PendingHit", hit: Hit) -> bool:
         if self._is_turn_of(pending, hit):
@@ -87,8 +93,7 @@ class Admission:
 
     def _is_stuck(self, now: float) -> bool:
         """Waiting requests lock the pages that they have, so an engine can be idle and yet have no room."""
-        scheduler = self._scheduler
-        if not self._last_busy or scheduler.last_batch or not scheduler.running_batch.is_empty():
+        if not (self._last_busy and self.is_engine_idle):
             self._last_busy = now
         return now - self._last_busy > self._patience or now - self._since > _LONGEST_WAIT
 
@@ -99,6 +104,7 @@ class PendingHit:
     def __init__(self, lookup: Future[Hit], admission: Admission) -> None:
         self._lookup, self._admission = lookup, admission
         self.is_decided = False
+        self._awaited_until = time.monotonic() + _IDLE_WAIT
         self.result, self.cancelled = lookup.result, lookup.cancelled
 
     def cancel(self) -> bool:
@@ -106,6 +112,8 @@ class PendingHit:
         return self._lookup.cancel()
 
     def done(self) -> bool:
+        if (seconds := self._awaited_until - time.monotonic()) > 0 and self._admission.is_engine_idle:
+            wait([self._lookup], seconds)
         if not self._lookup.done():
             return False
         if not self.is_decided:
