@@ -25,21 +25,26 @@ def bypass_cache(fd: int) -> bool:
 
 def read_into(fd: int, buffer: Bytes) -> int:
     """Fill `buffer` from the start of a file, and return how many bytes there were."""
-    return _transfer(fd, os.preadv, [buffer])
+    return _transfer(fd, os.preadv, buffer, 0)
 
 
 def write_all(fd: int, buffers: Sequence[Bytes]) -> None:
-    """Write the buffers from the start of a file, or raise an OSError."""
-    if _transfer(fd, os.pwritev, buffers) < sum(map(len, buffers)):
-        raise OSError(errno.EIO, "the file system accepted no more bytes")
+    """Write the buffers from the start of a file, or raise an OSError.
+
+    Each gets a call of its own, the last one first. On ext4, a small header that goes first slows a write by a quarter.
+    """
+    offset = sum(map(len, buffers))
+    for buffer in reversed(buffers):
+        offset -= len(buffer)
+        if _transfer(fd, os.pwritev, buffer, offset) < len(buffer):
+            raise OSError(errno.EIO, "the file system accepted no more bytes")
 
 
-def _transfer(fd: int, call: Callable[[int, list[memoryview], int], int], buffers: Sequence[Bytes]) -> int:
-    direct = bypass_cache(fd)
-    left, done = [buffer.data for buffer in buffers], 0
-    while left:
+def _transfer(fd: int, call: Callable[[int, list[memoryview], int], int], buffer: Bytes, offset: int) -> int:
+    direct, done = bypass_cache(fd), 0
+    while done < len(buffer):
         try:
-            moved = call(fd, left, done)
+            moved = call(fd, [buffer.data[done:]], offset + done)
         except OSError as error:
             if error.errno != errno.EINVAL or not direct:
                 raise
@@ -50,10 +55,6 @@ def _transfer(fd: int, call: Callable[[int, list[memoryview], int], int], buffer
         if not moved:
             break
         done += moved
-        while left and moved >= len(left[0]):
-            moved -= len(left.pop(0))
-        if moved:
-            left[0] = left[0][moved:]
     return done
 
 
