@@ -22,7 +22,7 @@ from kvkeep.store.planning import prefetch
 from tests.support.relay import Relay
 from tests.support.servers import Valkey
 
-PREFIX, NEW, ROUNDS = 1024, 24, 2
+PREFIX, NEW, ROUNDS = 1024, 24, 5
 BATCH, BUSY_TOKENS, DELAY = 2, 24, 0.004
 TOKEN_BYTES, DEVICE_TOKENS = 46_080, 2304
 CASES = "RAM", "pool, prefetched", "pool, without"
