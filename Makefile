@@ -68,9 +68,19 @@ bench: servers hops rivals $(VLLM_READY) $(SGLANG_READY)
 	$(BIN)/python benchmarks/fp8_accuracy.py
 	$(BIN)/python benchmarks/jax_copies.py
 	$(BIN)/python benchmarks/pool.py
+	$(BIN)/python benchmarks/object_pools.py
+	$(BIN)/python benchmarks/encryption.py
+	$(BIN)/python benchmarks/prefetch.py
+	$(VLLM)/python benchmarks/prefetch.py vllm
+	$(VLLM)/python benchmarks/vllm_shards.py
+	$(BIN)/python benchmarks/shared_ram.py hit
+	$(BIN)/python benchmarks/shared_ram.py attach
+	$(BIN)/python examples/multiple_choice.py
 	$(BIN)/python benchmarks/eviction_hits.py
 	$(BIN)/python benchmarks/pauses.py
 	$(BIN)/python benchmarks/disk_scale.py
+	$(BIN)/python benchmarks/disk_drives.py
+	$(BIN)/python benchmarks/disk_rebuild.py
 
 hops: $(READY)
 	for geometry in smollm2-135m llama-3.1-8b 4k-fragments; do \

@@ -21,7 +21,7 @@ from tests.support.faults import eventually, folder_bytes
 from tests.support.servers import Server
 
 MEMORY_GROWTH = 4 << 20
-"""What the elder may gain in the last three quarters of the campaign."""
+"""What the elder may gain in the last three quarters of the campaign, for each drive with its index."""
 
 _ELDER = 1
 _SILENT_SECONDS = 60
@@ -231,7 +231,7 @@ class Campaign:
             if folder_bytes(folder.root) > self._plan.cap:
                 raise BrokenPromiseError(f"a folder holds {folder_bytes(folder.root):,} bytes, over its cap")
         warm, last = self.tally["warm memory"], self.tally["last memory"]
-        if last > warm + MEMORY_GROWTH:
+        if last > warm + MEMORY_GROWTH * len(self._folders):
             raise BrokenPromiseError(f"the elder grew from {warm:,} to {last:,} bytes")
         for tier in ("ram", "disk", "pool") if self._plan.pool else ("ram", "disk"):
             if not self.tally[f"from {tier}"]:

@@ -55,7 +55,7 @@ PromptInput = str | list[int] | list["Message"]
 """Text to continue as it is, token ids, or a chat."""
 
 
-class Message(BaseModel):
+class Message(BaseModel, defer_build=True):
     """One turn of a chat. Other fields go to the model's chat template as they are."""
 
     model_config = ConfigDict(extra="allow")
@@ -88,7 +88,7 @@ class Message(BaseModel):
         return self
 
 
-class CacheFields(BaseModel):
+class CacheFields(BaseModel, defer_build=True):
     """What a request says to the cache, in kvkeep's words or in vLLM's."""
 
     salt: str = Field("", validation_alias=AliasChoices("salt", "cache_salt"))
