@@ -59,6 +59,21 @@ def test_a_load_follows_a_tail_that_grows_just_before_each_read(pair, monkeypatc
 
 
 @pytest.mark.parametrize("pair", POOLS, indirect=True)
+def test_a_tail_whose_room_is_reused_during_its_read_is_followed_and_is_no_damage(pair, monkeypatch):
+    get_into, lengths = pair.tier.backend.get_into, [12]
+
+    def read_and_grow(name, buffer):
+        size = get_into(name, buffer)
+        if lengths:
+            pair.grow(lengths.pop())
+            buffer[size // 2 : size] = 0xFF
+        return size
+
+    monkeypatch.setattr(pair.tier.backend, "get_into", read_and_grow)
+    assert (pair.fetch(), lengths, pair.reader.stats().faults) == (8, [], {})
+
+
+@pytest.mark.parametrize("pair", POOLS, indirect=True)
 def test_a_lookup_follows_a_tail_that_grows_between_its_round_trips(pair, monkeypatch):
     backend, lengths = pair.tier.backend, [12, 16]
     has = backend.has

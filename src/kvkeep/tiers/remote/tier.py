@@ -95,6 +95,8 @@ class PoolTier:
         except MissingRecordError:
             raise
         except RecordError as error:  # A newer format has other names, so here it is damage too.
+            if not self.backend.has([name])[0]:  # Mooncake reuses a removed value's room, even under a reader.
+                raise MissingRecordError("it was removed while it was being read") from None
             with contextlib.suppress(OSError):
                 self.backend.delete([name])
             raise DamagedValueError(f"dropped the damaged record {name}: {error}") from None
