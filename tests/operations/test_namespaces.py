@@ -1,5 +1,6 @@
 """The namespaces in `status`."""
 
+import fcntl
 import json
 import os
 import shutil
@@ -82,3 +83,13 @@ def test_a_field_stays_text(kvkeep, deploy):
     deploy("new", 17, note="\x1b[2J\n\udc80")
     assert "differs in note: \\x1b[2J\\n\\udc80\n" in kvkeep("status")[1]
     assert json.loads(kvkeep("status", "--json")[1], parse_constant=pytest.fail)
+
+
+def test_the_next_store_removes_a_killed_writers_draft_and_leaves_a_live_ones(disk, deploy):
+    deploy("one", 33)
+    dead, live = (disk / "kvkeep-namespaces" / f"{name}.part" for name in ("dead", "live"))
+    dead.write_text("{")
+    with live.open("w") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        deploy("one", 33)
+    assert (dead.exists(), live.exists()) == (False, True)

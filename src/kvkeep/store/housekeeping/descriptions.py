@@ -1,6 +1,7 @@
 """What each of a folder's namespaces is made of: `kvkeep-namespaces/ID.json`. The file's time is its last use."""
 
 import contextlib
+import fcntl
 import json
 import os
 import re
@@ -74,12 +75,22 @@ def note_use(root: Path, description: Description, *, replaces: bool) -> None:
     draft, name = tempfile.mkstemp(".part", dir=path.parent)
     try:
         with open(draft, "w") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             json.dump({"model": description.model, "fields": description.fields}, file)
-        os.replace(name, path)
+            file.flush()
+            os.replace(name, path)
     finally:
         Path(name).unlink(missing_ok=True)
     if len(paths := [path for _, path in _files(root)]) > _MOST_FILES:
         min(paths, key=os.path.getmtime).unlink()
+
+
+def remove_drafts(root: Path) -> None:
+    """Those that killed writers have left. A live writer holds a lock on its own."""
+    for path in (root / _FOLDER).glob("*.part"):
+        with contextlib.suppress(OSError), open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            path.unlink()
 
 
 def remove_descriptions(root: Path, ids: Collection[str] | None) -> None:
@@ -89,6 +100,7 @@ def remove_descriptions(root: Path, ids: Collection[str] | None) -> None:
             with contextlib.suppress(OSError):
                 path.unlink()
     with contextlib.suppress(OSError):
+        remove_drafts(root)
         (root / _FOLDER).rmdir()
 
 

@@ -9,7 +9,15 @@ from kvkeep.core.keys import Keys
 from kvkeep.core.layout import Layout
 from kvkeep.core.stamps import Stamp
 from kvkeep.settings import Settings
-from kvkeep.store.housekeeping.descriptions import Description, differences, flatten, note_use, read_descriptions, show
+from kvkeep.store.housekeeping.descriptions import (
+    Description,
+    differences,
+    flatten,
+    note_use,
+    read_descriptions,
+    remove_drafts,
+    show,
+)
 from kvkeep.tiers.disk.folder import Folder
 from kvkeep.tiers.sealed.key import load_secret
 
@@ -59,6 +67,8 @@ class Namespaces:
                 with contextlib.suppress(OSError):
                     if is_in_use(root, self._settings):
                         note_use(root, description, replaces=stamp in fresh)
+                        if not self._written:
+                            remove_drafts(root)
             self._written.add(stamp)
             del self._used[stamp]
 
