@@ -23,6 +23,8 @@ from tests.support.servers import Server
 MEMORY_GROWTH = 4 << 20
 """What the elder may gain in the last three quarters of the campaign, for each drive with its index."""
 
+_WARM_UP, _SHORT = 12 << 20, 20_000
+"""With fewer faults than that, the elder has yet to start some threads and fill some caches after the first quarter."""
 _ELDER = 1
 _SILENT_SECONDS = 60
 _REPORT_SECONDS = 10
@@ -231,7 +233,7 @@ class Campaign:
             if folder_bytes(folder.root) > self._plan.cap:
                 raise BrokenPromiseError(f"a folder holds {folder_bytes(folder.root):,} bytes, over its cap")
         warm, last = self.tally["warm memory"], self.tally["last memory"]
-        if last > warm + MEMORY_GROWTH * len(self._folders):
+        if last > warm + MEMORY_GROWTH * len(self._folders) + _WARM_UP * (self._plan.faults < _SHORT):
             raise BrokenPromiseError(f"the elder grew from {warm:,} to {last:,} bytes")
         for tier in ("ram", "disk", "pool") if self._plan.pool else ("ram", "disk"):
             if not self.tally[f"from {tier}"]:
