@@ -62,6 +62,7 @@ def test_the_server_reads_back_what_was_given_whatever_its_environment(monkeypat
         (["--with", "{'kv_connector': 1}"], "not JSON"),
     ],
 )
+@pytest.mark.slow
 def test_a_mistake_prints_a_value_that_is_no_configuration(arguments, cause):
     done = vllm_config(*arguments)
     assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (2, "kvkeep-vllm-config-failed\n", 1)

@@ -88,6 +88,7 @@ def make(request, monkeypatch):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float8_e4m3fn], ids=str)
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("numbers", [range(2, 10), [7, 0, 11, 3, 4, 9, 1, 5]], ids=["run", "scattered"])
+@pytest.mark.slow
 def test_chunks_are_layer_major_and_loads_touch_only_their_pages(make, shape, dtype, numbers):
     source, read_source = make(shape, dtype)
     runs = [range(3), range(3, 6), range(6, 8)]

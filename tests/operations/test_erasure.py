@@ -20,6 +20,8 @@ from tests.compatibility.test_format_1 import FOLDER
 from tests.support.engine import sequence
 from tests.support.faults import Stall, eventually, flip, make_newer, records, start_python
 
+pytestmark = pytest.mark.slow
+
 TOKENS, ACME, OTHER = sequence(33), "acme-é-8c1f", "other"
 SMALL = {"ram": "1MiB", "chunk_tokens": 16, "timeout": 30}
 

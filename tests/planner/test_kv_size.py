@@ -34,6 +34,7 @@ UNUSUAL = {
 
 
 @pytest.mark.parametrize("family", dict.fromkeys([*FAMILIES, *UNUSUAL]))
+@pytest.mark.slow
 def test_the_size_is_what_the_store_keeps_of_the_real_cache(tmp_path, family):
     model = tiny(family, **({} if family in FAMILIES else UNUSUAL[family]))
     cache = DynamicCache(config=model.config)

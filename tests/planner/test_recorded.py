@@ -11,6 +11,8 @@ from kvkeep.devices.simulated import SimulatedDevice
 from kvkeep.planner import Trace, TraceError, replay
 from tests.support.commands import command
 
+pytestmark = pytest.mark.slow
+
 ATTENTION = Group(Full(), 16, (4096,))
 LAYOUTS = {
     "full": Layout([ATTENTION]),

@@ -179,6 +179,7 @@ def test_what_was_prefetched_goes_on_to_other_tiers_with_clean_padding(tmp_path)
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.slow
 def test_any_order_of_events_gives_right_bytes_and_leaves_no_lease(tmp_path, seed):
     chance, engine = random.Random(seed), Engine([FULL, HYBRID][seed % 2], pages=1024, ranks=2)
     prompts = [

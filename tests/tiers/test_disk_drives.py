@@ -15,6 +15,8 @@ from kvkeep.tiers.disk.opening import open_disk
 from tests.support.engine import FULL, HYBRID, LARGE, Engine, sequence
 from tests.support.faults import eventually, folder_bytes, records
 
+pytestmark = pytest.mark.slow
+
 MIB = 1 << 20
 TOKENS = sequence(16 * 12 + 1)
 

@@ -13,6 +13,8 @@ from kvkeep.tiers.sealed.key import write_key
 from tests.support.engine import FULL, HYBRID, Engine, sequence
 from tests.support.object_pools import FolderPool, open_store
 
+pytestmark = pytest.mark.slow
+
 LAYOUTS = {
     "full": FULL,
     "hybrid": HYBRID,

@@ -6,6 +6,8 @@ import torch
 import kvkeep
 from tests.support.models import assert_as_cold, counting, generate, joined, text, tiny
 
+pytestmark = pytest.mark.slow
+
 PROMPT = joined(text(30), text(20, 1), text(20))
 """It ends as it began, so that a lookup in the prompt finds a draft, which a random model rejects."""
 DRAFTERS = {

@@ -9,6 +9,8 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 import kvkeep
 from tests.support.models import assert_as_cold, generate, joined, left_padded, text, tiny
 
+pytestmark = pytest.mark.slow
+
 IMAGE, START, END = 256, 257, 258
 TOKENS = 16
 FAMILIES = pytest.mark.parametrize("family", ["llava", "qwen2_5_vl", "qwen3_vl", "gemma3"])

@@ -117,6 +117,7 @@ def test_an_interrupted_opening_leaves_nothing_behind(front):
         assert front.works(thing)
 
 
+@pytest.mark.slow
 def test_an_interrupted_close_leaves_it_usable_or_closed(front):
     threads = set(threading.enumerate())
     for point in count():

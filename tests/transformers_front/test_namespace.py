@@ -10,6 +10,8 @@ from kvkeep.integrations.transformers import probe, weights
 from kvkeep.integrations.transformers.identity import Identity
 from tests.support.models import assert_as_cold, counting, generate, text, tiny
 
+pytestmark = pytest.mark.slow
+
 PROMPT = text(50)
 WIDE = {"hidden_size": 96, "intermediate_size": 128}
 """Wide enough that the matrices are sampled, not compared whole."""

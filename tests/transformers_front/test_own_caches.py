@@ -7,6 +7,8 @@ from transformers import CompileConfig, DynamicCache, StaticCache
 import kvkeep
 from tests.support.models import KINDS, assert_as_cold, cache_name, generate, joined, left_padded, text, tiny
 
+pytestmark = pytest.mark.slow
+
 PROMPT = text(70)
 CACHES = {
     "static": lambda _: {"cache_implementation": "static"},

@@ -23,6 +23,8 @@ from tests.support.models import (
     tiny,
 )
 
+pytestmark = pytest.mark.slow
+
 PROMPT = text(50)
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 
