@@ -22,7 +22,7 @@ from sglang.srt.managers.tokenizer_manager import SignalHandler
 from kvkeep.integrations.sglang.config import server_arguments
 from tests.sglang_front import cpu_shim, ranks
 from tests.support.faults import eventually
-from tests.support.models import VOCABULARY, tiny
+from tests.support.models import prompt, tiny  # noqa: F401
 from tests.support.servers import free_port
 
 _WIDE = {"hidden_size": 64, "head_dim": 16, "num_hidden_layers": 4, "eos_token_id": 2, "initializer_range": 0.12}
@@ -58,10 +58,6 @@ del zmq.Context.__del__  # After a failed start, it waits for ever for sockets t
 def save_model(folder, family="llama", seed=0):
     tiny(family, seed=seed, **MODELS[family]).save_pretrained(folder)
     return str(folder)
-
-
-def prompt(length, seed=0):
-    return np.random.default_rng(seed).integers(3, VOCABULARY, length).tolist()
 
 
 class Answer(NamedTuple):

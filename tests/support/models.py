@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 
+import numpy as np
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -142,3 +143,7 @@ def cache_of(out):
 def cache_name(model):
     """The keyword under which a model takes its cache."""
     return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+
+
+def prompt(length, seed=0):
+    return np.random.default_rng(seed).integers(3, VOCABULARY, length).tolist()

@@ -14,7 +14,7 @@ from vllm.platforms.cpu import CpuPlatform
 
 from kvkeep.integrations.vllm.config import transfer_config
 from tests.support.faults import freeze_heap
-from tests.support.models import VOCABULARY, tiny
+from tests.support.models import prompt, tiny  # noqa: F401
 from tests.vllm_front.environment import ENGINE
 from tests.vllm_front.ranks import RankContext
 
@@ -45,10 +45,6 @@ MODELS = {
 def save_model(folder, family="llama", seed=0, **changes):
     tiny(family, seed=seed, **MODELS[family] | changes).save_pretrained(folder)
     return str(folder)
-
-
-def prompt(length, seed=0):
-    return np.random.default_rng(seed).integers(3, VOCABULARY, length).tolist()
 
 
 class Answer(NamedTuple):

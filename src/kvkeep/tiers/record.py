@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from kvkeep.host.memory import Bytes
 
 FORMAT = 1
+NAME_BYTES = 16
 MAX_HEADER_BYTES = 16 << 20
 """Four times the header of the largest chunk that the settings allow."""
 
@@ -70,7 +71,7 @@ class Header:
 
     @cached_property
     def name(self) -> bytes:
-        return digest(self.part, self.keys[0], self.keys[-1])[:16]
+        return digest(self.part, self.keys[0], self.keys[-1])[:NAME_BYTES]
 
     @property
     def stamp(self) -> Stamp:

@@ -21,12 +21,10 @@ from pathlib import Path
 
 from kvkeep.host.filesystems import mount_point
 from kvkeep.tiers.disk.forks import close_in_children
-from kvkeep.tiers.record import Header, NewerFormatError, RecordError, check, head_size, parse
+from kvkeep.tiers.record import NAME_BYTES, Header, NewerFormatError, RecordError, check, head_size, parse
 
 Checker = Callable[[bytes, int, Iterable[bytes]], Header]
 """Verifies a record that comes in blocks, as `check` does."""
-
-NAME_BYTES = 16
 
 _RECORD = re.compile(r"([0-9a-f]{32})\.safetensors")
 _PARTIAL = re.compile(r"([0-9a-f]{32})\.part")

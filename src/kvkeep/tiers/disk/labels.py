@@ -9,8 +9,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from kvkeep.core.digests import digest
-from kvkeep.tiers.disk.folder import NAME_BYTES
-from kvkeep.tiers.record import Header
+from kvkeep.tiers.record import NAME_BYTES, Header
 
 SCHEMA = """
 CREATE TABLE IF NOT EXISTS labels (record INTEGER PRIMARY KEY, origin INTEGER NOT NULL, saved REAL NOT NULL,

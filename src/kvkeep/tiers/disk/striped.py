@@ -21,14 +21,13 @@ from kvkeep.eviction.policy import Use
 from kvkeep.host.memory import Bytes
 from kvkeep.tiers.base import Pages, Ref, Written
 from kvkeep.tiers.disk.drives import on_each
-from kvkeep.tiers.disk.folder import NAME_BYTES
 from kvkeep.tiers.disk.index import Standing, covering
 from kvkeep.tiers.disk.lane import Lane, StalledError, ask
 from kvkeep.tiers.disk.spread import Space, Spread
 from kvkeep.tiers.disk.tier import DiskTier
 from kvkeep.tiers.disk.victims import room_for
 from kvkeep.tiers.health import RestingError
-from kvkeep.tiers.record import Decoder, Header, MissingRecordError, decode
+from kvkeep.tiers.record import NAME_BYTES, Decoder, Header, MissingRecordError, decode
 
 R = TypeVar("R")
 

@@ -18,14 +18,13 @@ from kvkeep.core.tier_stats import TierState, TierStats
 from kvkeep.eviction.policy import Use
 from kvkeep.host.memory import Bytes
 from kvkeep.tiers.base import Pages, Ref, Written
-from kvkeep.tiers.record import FORMAT, Decoder, Header, MissingRecordError, RecordError, decode, encode
+from kvkeep.tiers.record import FORMAT, NAME_BYTES, Decoder, Header, MissingRecordError, RecordError, decode, encode
 from kvkeep.tiers.remote.backend import Backend
 from kvkeep.tiers.remote.monitor import Monitor
 
 _LOOKUP_TRIES = 4
 _POINTERS_AT_ONCE = 2048
-_NAME_BYTES = 16
-_POINTER = struct.Struct(f"<{_NAME_BYTES}sQII")
+_POINTER = struct.Struct(f"<{NAME_BYTES}sQII")
 
 
 class _Pointer(NamedTuple):
@@ -146,7 +145,7 @@ class PoolTier:
         """
         for _ in range(_LOOKUP_TRIES):
             values = self.backend.get_pointers(names)
-            places = {value[:_NAME_BYTES]: at for at, value in enumerate(values) if value}
+            places = {value[:NAME_BYTES]: at for at, value in enumerate(values) if value}
             kept = set(itertools.compress(places, self.backend.has([self._record_name(name) for name in places])))
             dangling = {names[at]: values[at] for name, at in places.items() if name not in kept}
             if not dangling or self.backend.get_pointers(list(dangling)) == list(dangling.values()):
@@ -172,7 +171,7 @@ def drop_dangling_pointers(backend: Backend, prefix: str) -> None:
     pointers = list(backend.names(f"{start}p:"))
     for at in range(0, len(pointers), _POINTERS_AT_ONCE):
         names = pointers[at : at + _POINTERS_AT_ONCE]
-        records = [f"{start}r:{(value or b'')[:_NAME_BYTES].hex()}" for value in backend.get_pointers(names)]
+        records = [f"{start}r:{(value or b'')[:NAME_BYTES].hex()}" for value in backend.get_pointers(names)]
         backend.delete([name for name, is_there in zip(names, backend.has(records), strict=True) if not is_there])
 
 
