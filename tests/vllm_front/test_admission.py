@@ -1,12 +1,14 @@
 """No set of loads, failed or sound, leaves too few of vLLM's blocks for one request to go on."""
 
 import random
+from unittest import mock
 
 import pytest
 from vllm.config import SpeculativeConfig
 
 from kvkeep.integrations.vllm.admission import Admission
 from kvkeep.integrations.vllm.request_state import RequestState
+from kvkeep.integrations.vllm.worker import WorkerSide
 from tests.support.faults import Stall, flip, records
 from tests.vllm_front.engines import prompt
 from tests.vllm_front.rig import BLOCK, FULL, LOCAL, MAMBA, PART, SLIDING, Rig
@@ -81,6 +83,12 @@ def test_every_request_of_a_crowd_finishes(config, disk, seed):
     crowd(config, disk, seed)
 
 
+def all_at_once(worker, arrivals=WorkerSide._arrivals):
+    """A request whose lookup was reported a step before the other's would get ahead, and the two would never meet."""
+    worker.flush()
+    return arrivals(worker)
+
+
 def two_loads(config, disk, blocks, stored, is_damaged):
     prompts = [prompt(LONGEST, seed) for seed in (1, 2)]
     with Rig(config, "sliding", "v2", blocks=blocks, disk=disk, ram=0) as rig:
@@ -90,7 +98,8 @@ def two_loads(config, disk, blocks, stored, is_damaged):
         for path in records(disk) if is_damaged else ():
             flip(path, -1)
         requests = [rig.add(tokens, new=2) for tokens in prompts]
-        run_to_the_end(rig, requests)
+        with mock.patch.object(WorkerSide, "_arrivals", all_at_once):
+            run_to_the_end(rig, requests)
         return [rig.prefilled[request.request_id] for request in requests]
 
 
