@@ -87,7 +87,8 @@ def test_hits_and_saves_follow_a_sentinels_failover_and_outlive_the_sentinel():
             eventually(lambda: replica.ask("DBSIZE") == master.ask("DBSIZE"))
             eventually(lambda: any(b"ok" in fields for fields in sentinel.ask("SENTINEL", "REPLICAS", "main")))
             master.kill()
-            eventually(lambda: replica.ask("ROLE")[0] == b"master", 60)
+            # The replica cannot be asked meanwhile: its promotion cuts off all its clients.
+            eventually(lambda: int(sentinel.ask("SENTINEL", "GET-MASTER-ADDR-BY-NAME", "main")[1]) == replica.port, 60)
             eventually(lambda: engine.fetch(store, TOKENS) == 256)
             eventually(lambda: hit_after_save(engine, store, sequence(65, 1)))
             sentinel.kill()
