@@ -1,17 +1,21 @@
 """Functions for `Engine.call`, which runs them in each rank's scheduler between two steps."""
 
 import contextlib
+import functools
 import threading
 from types import SimpleNamespace
 from unittest import mock
 
+import pytest
 from sglang.srt.mem_cache.base_prefix_cache import EvictParams
 from sglang.srt.runtime_context import get_parallel
 
 from kvkeep.devices.torch import TorchDevice, TorchFence
+from tests.support.kernel import count_work
 
 _to_device, _reached, _over = TorchDevice.to_device, threading.Event(), threading.Event()
 _caught_up, _overlap = threading.Event(), contextlib.ExitStack()
+_counter = functools.cache(lambda: count_work(pytest.MonkeyPatch()))
 
 
 def linker(scheduler):
@@ -42,6 +46,11 @@ def waiting(scheduler):
 
 def groups(scheduler):
     return len(linker(scheduler).pools)
+
+
+def count_launches(_):
+    """Those of the copy kernel, from the first call on."""
+    return _counter()
 
 
 def shorten_hits(scheduler, tokens, rank):

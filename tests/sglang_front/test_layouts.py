@@ -41,6 +41,21 @@ def test_a_recurrent_hybrid_goes_on_from_its_state(model, cold, disk):
             assert_as_cold(kept.ask(turn), right)
 
 
+@pytest.mark.parametrize(("family", "page_size"), [("gemma2", 16), ("deepseek_v3", 64), ("lfm2", 1)])
+def test_the_copy_kernel_moves_each_kind_of_pool(model, cold, disk, monkeypatch, family, page_size):
+    """In Triton's interpreter."""
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    with engine(model(family), {"disk": disk, "ram": 0, "copier": "kernel"}, page_size=page_size) as kept:
+        kept.call(ranks.count_launches)
+        turn = IDS[:60] + kept.ask(IDS[:60], new=10).tokens + prompt(1)
+        kept.forget()
+        answer = kept.ask(turn)
+        (launches,) = kept.call(ranks.count_launches)
+    assert answer.prefilled == len(turn) - 69 // page_size * page_size
+    assert min(launches["to_host"], launches["to_device"]) > 0
+    assert_as_cold(answer, cold(turn, family=family))
+
+
 def test_two_ranks_agree_on_every_hit(model, cold, disk):
     right = cold(IDS)
     with engine(model("llama"), {"disk": disk, "ram": 0}, tp_size=2) as kept:
