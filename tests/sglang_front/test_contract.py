@@ -1,6 +1,9 @@
 """What is refused at the start."""
 
+import ast
 import logging
+import re
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -9,6 +12,7 @@ from tests.sglang_front.engines import engine
 
 # isort: split
 import sglang
+from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool
 from sglang.srt.mem_cache.unified_cache.unified_cache_linker import UnifiedCacheLinker
 
@@ -34,6 +38,26 @@ def test_a_changed_name_or_signature_is_named(monkeypatch):
     monkeypatch.delattr(UnifiedCacheLinker, "select_prefetch_path")
     with pytest.raises(UnsupportedError, match="select_prefetch_path is gone"):
         contract.load_linker()
+
+
+def test_a_field_that_is_read_only_for_a_request_is_missed_at_the_start(monkeypatch):
+    monkeypatch.setattr(Scheduler, "init_running_status", lambda self: setattr(self, "queue", []))
+    with pytest.raises(UnsupportedError, match=r"Scheduler\.waiting_queue is gone"):
+        contract.load_linker()
+
+
+def test_the_contract_covers_what_the_front_takes_from_sglangs_objects():
+    theirs = r"(.*\.)?_?(scheduler|tree(_core)?|linker|request|params|allocator|runner|kv|pool|layer|running_batch)"
+    used = set()
+    for path in Path(contract.__file__).parent.glob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Attribute) and re.fullmatch(theirs, ast.unparse(node.value)):
+                used.add(node.attr)
+            elif isinstance(node, ast.Subscript) and ast.unparse(node.value) == "arguments":
+                used |= {node.slice.value} if isinstance(node.slice, ast.Constant) else set()
+            elif isinstance(node, ast.ImportFrom) and node.module.startswith("sglang"):
+                used |= {name.name for name in node.names}
+    assert used - set(re.findall(r"\w+", str(contract.NAMES))) == {"kvkeep"}
 
 
 @pytest.mark.parametrize(

@@ -35,13 +35,15 @@ def _find(name: str) -> Any:
 
 
 def _has(owner: Any, name: str) -> bool:
-    """Whether a module or class has a member, or a class declares it as a field or sets it in `__init__`."""
+    """Whether a module or class has a member, or a class declares it as a field or sets it in a method."""
     return hasattr(owner, name) or any(name in _fields(cls) for cls in getattr(owner, "__mro__", ()))
 
 
-def _fields(cls: Any) -> set[str]:
-    code = getattr(inspect.unwrap(cls.__init__), "__code__", None)
-    return {*vars(cls).get("__annotations__", ()), *(_assigned(code) if code else ())}
+def _fields(cls: Any) -> Iterator[str]:
+    yield from vars(cls).get("__annotations__", ())
+    for method in filter(inspect.isfunction, vars(cls).values()):
+        if code := getattr(inspect.unwrap(method), "__code__", None):
+            yield from _assigned(code)
 
 
 @functools.cache

@@ -11,6 +11,20 @@ log = logging.getLogger("kvkeep")
 
 TESTED = "1.0"
 
+ORDINARY = {
+    "pp_size": 1,
+    "attn_dp_size": 1,
+    "attn_cp_size": 1,
+    "dcp_size": 1,
+    "disaggregation_mode": "null",
+    "speculative_algorithm": None,
+    "dllm_algorithm": None,
+    "enable_hisparse": False,
+    "enable_streaming_session": False,
+    "forward_hooks": None,
+}
+"""Arguments with the only value that kvkeep understands. Others split, share or change KV in ways of their own."""
+
 _CACHE = "sglang.srt.mem_cache"
 _LINKER = f"{_CACHE}.unified_cache.unified_cache_linker"
 NAMES = {
@@ -30,12 +44,17 @@ NAMES = {
     f"{_CACHE}.unified_cache.unified_tree_core_interface.UnifiedTreeCoreInterface": (
         "get_prefix_hash_values(self,node_id) get_hash_values(self,node_id)"
     ),
+    f"{_CACHE}.unified_cache.components.swa.SWAComponent": "sliding_window_size",
+    f"{_CACHE}.allocator.base.BaseTokenToKVPoolAllocator": "state available_size(self) get_kvcache(self)",
+    f"{_CACHE}.allocator.swa.SWATokenToKVPoolAllocator": "full_available_size(self)",
     f"{_CACHE}.hicache_storage.PoolName": "KV SWA MAMBA",
     f"{_CACHE}.hicache_storage.PoolTransfer": "name keys device_indices",
     f"{_CACHE}.cache_init_params.CacheInitParams": "page_size token_to_kv_pool_allocator tp_cache_group enable_metrics",
     f"{_CACHE}.hybrid_cache.linker_pool_assembler": "_mamba_device_pool_entry(state,start_layer)",
-    f"{_CACHE}.memory_pool.MHATokenToKVPool": "k_buffer v_buffer k_scale_buffer kv_cache_layout",
-    f"{_CACHE}.memory_pool.MLATokenToKVPool": "kv_scale_buffer",
+    f"{_CACHE}.memory_pool.MHATokenToKVPool": (
+        "k_buffer v_buffer k_scale_buffer kv_cache_layout dtype layer_num start_layer"
+    ),
+    f"{_CACHE}.memory_pool.MLATokenToKVPool": "kv_buffer kv_scale_buffer",
     f"{_CACHE}.memory_pool.HybridLinearKVPool": "full_kv_pool",
     f"{_CACHE}.swa_memory_pool.SWAKVPool": "full_kv_pool swa_kv_pool",
     "sglang.srt.managers.req.Req": (
@@ -43,25 +62,34 @@ NAMES = {
         "_user_cache_salt sampling_params cached_tokens_host cached_tokens_storage"
     ),
     "sglang.srt.managers.scheduler.Scheduler": (
-        "process_input_requests(self,recv_reqs) _process_input_request(self,recv_req) is_fully_idle(self)"
+        "process_input_requests(self,recv_reqs) _process_input_request(self,recv_req) is_fully_idle(self) "
+        "last_batch running_batch waiting_queue enable_priority_scheduling tree_cache token_to_kv_pool_allocator "
+        "tp_worker"
     ),
+    "sglang.srt.managers.io_struct": (  # `namespace.py` knows by these names that the weights may change.
+        "UpdateWeightFromDiskReqInput UpdateWeightsFromDistributedReqInput UpdateWeightsFromTensorReqInput "
+        "UpdateWeightsFromIPCReqInput BeginWeightUpdateReqInput EndWeightUpdateReqInput PluginWeightUpdateReqInput "
+        "ReleaseMemoryOccupationReqInput ResumeMemoryOccupationReqInput CheckWeightsReqInput"
+    ),
+    "sglang.srt.managers.schedule_batch.ScheduleBatch": "is_empty(self)",
+    "sglang.srt.managers.tp_worker.TpModelWorker": "model_runner",
+    "sglang.srt.model_executor.model_runner.ModelRunner": (
+        "model model_config prefill_attention_backend_str decode_attention_backend_str"
+    ),
+    "sglang.srt.configs.model_config.ModelConfig": (
+        "model_path revision hf_config hf_text_config dtype quantization context_len"
+    ),
+    "sglang.srt.layers.radix_attention.RadixAttention": "k_scale v_scale k_scale_float",
+    "sglang.srt.sampling.sampling_params.SamplingParams": "custom_params",
     "sglang.srt.runtime_context": "get_context() get_parallel()",
+    "sglang.srt.runtime_context.RuntimeContext": "resolved_server_args_dict(self)",
+    "sglang.srt.server_args.ServerArgs": (
+        f"{' '.join(ORDINARY)} served_model_name tp_size dp_size nnodes device model_impl disable_hybrid_swa_memory "
+        "load_format download_dir weight_cache_mode custom_weight_loader checkpoint_engine_wait_weights_before_ready "
+        "kt_weight_path"
+    ),
 }
 """Each module or class with its members, as `name_check.py` reads them."""
-
-ORDINARY = {
-    "pp_size": 1,
-    "attn_dp_size": 1,
-    "attn_cp_size": 1,
-    "dcp_size": 1,
-    "disaggregation_mode": "null",
-    "speculative_algorithm": None,
-    "dllm_algorithm": None,
-    "enable_hisparse": False,
-    "enable_streaming_session": False,
-    "forward_hooks": None,
-}
-"""Arguments with the only value that kvkeep understands. Others split, share or change KV in ways of their own."""
 
 
 def load_linker() -> Any:
