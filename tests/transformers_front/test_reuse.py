@@ -68,9 +68,7 @@ def test_lengths_around_a_page_a_chunk_and_a_window(family, disk):
 
 
 @pytest.mark.parametrize("family", ["gemma3_text", "qwen3_5_text"])
-@pytest.mark.parametrize(
-    ("prompt", "reply"), [(32, 1), (31, 1), (31, 2), (33, 15), (33, 16), pytest.param(20, 300, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize(("prompt", "reply"), [(32, 1), (31, 1), (31, 2), (33, 15), (33, 16), (20, 300)])
 @pytest.mark.slow
 def test_a_next_turn_recomputes_at_most_16_old_tokens(family, prompt, reply):
     model = tiny(family)
