@@ -59,7 +59,7 @@ def open_store(disk):
 
 
 def policies(store):
-    return store._manager.ram.ranking.policy, store._worker.resources.tiers[0].tier._victims._ranking.policy
+    return store._manager.ram.ranking.policy, store._worker.resources.tiers[0].tier._manager.victims._ranking.policy
 
 
 def has_learnt(disk):

@@ -8,7 +8,7 @@ import pytest
 
 from kvkeep import SettingsError, Store
 from kvkeep.settings import load_settings
-from kvkeep.tiers.disk import tier
+from kvkeep.tiers.disk import folder_manager
 from kvkeep.tiers.sealed.key import write_key
 from tests.compatibility.test_format_1 import FOLDER
 from tests.support.engine import FULL, Engine, sequence
@@ -50,7 +50,7 @@ def test_a_chunk_goes_at_its_age_however_often_it_is_used(kind, tmp_path, ram_fo
 
 
 def test_it_reaches_what_was_saved_without_it_and_by_the_first_release(disk, pass_minutes, monkeypatch):
-    monkeypatch.setattr(tier, "_STEP_RECORDS", 1)  # So that some are left to the background.
+    monkeypatch.setattr(folder_manager, "_STEP_RECORDS", 1)  # So that some are left to the background.
     shutil.copytree(FOLDER, disk)
     for path in records(disk):
         os.utime(path, (time.time() - 7200,) * 2)

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from kvkeep import Store
-from kvkeep.tiers.disk import arrivals, tier
+from kvkeep.tiers.disk import arrivals, folder_manager
 from kvkeep.tiers.disk.folder import Folder
 from tests.support.engine import FULL, LARGE, Engine, sequence
 from tests.support.faults import eventually, folder_bytes, records
@@ -32,7 +32,7 @@ def source(tmp_path, engine):
 
 @pytest.fixture
 def store(disk, engine, monkeypatch):
-    monkeypatch.setattr(tier, "_ARRIVAL_SECONDS", 30)
+    monkeypatch.setattr(folder_manager, "_ARRIVAL_SECONDS", 30)
     with opened(disk) as store:
         engine.save(store, OURS)
         assert engine.fetch(store, THEIRS) == 0
@@ -109,7 +109,7 @@ def test_they_count_towards_the_cap(disk, tmp_path):
 
 def test_what_engines_save_costs_no_such_work(store, engine, disk, monkeypatch):
     calls = []
-    monkeypatch.setattr(tier, "admit", lambda *arguments: calls.append(arguments) or ())
+    monkeypatch.setattr(folder_manager, "admit", lambda *arguments: calls.append(arguments) or ())
     with opened(disk) as other:
         engine.save(other, THEIRS)
         assert (engine.fetch(store, THEIRS), calls) == (64, [])

@@ -10,7 +10,7 @@ import pytest
 
 from kvkeep import Store
 from kvkeep.operations.removal import remove_index
-from kvkeep.tiers.disk import recovery, tier
+from kvkeep.tiers.disk import folder_manager, recovery
 from kvkeep.tiers.disk.database import Database
 from kvkeep.tiers.disk.folder import Folder
 from tests.support.engine import FULL, Engine, sequence
@@ -117,11 +117,11 @@ def test_an_index_that_is_removed_while_it_is_rebuilt_is_rebuilt_again(disk, mon
     filled(disk)
 
     def interrupted(folder, database):
-        monkeypatch.setattr(tier, "reconcile", recovery.reconcile)
+        monkeypatch.setattr(folder_manager, "reconcile", recovery.reconcile)
         recovery.reconcile(folder, database)
         remove_index(folder)
 
-    monkeypatch.setattr(tier, "reconcile", interrupted)
+    monkeypatch.setattr(folder_manager, "reconcile", interrupted)
     with Store(disk=disk, ram=0, chunk_tokens=16) as store:
         Engine(FULL).save(store, sequence(17, 1))
     assert listed(disk) == len(records(disk)) == 5

@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from kvkeep import SettingsError, Store
-from kvkeep.tiers.disk import recovery, tier
+from kvkeep.tiers.disk import folder_manager, recovery
 from kvkeep.tiers.disk.folder import Folder
 from kvkeep.tiers.disk.index import Index
 from tests.support.engine import FULL, Engine, sequence
@@ -26,7 +26,7 @@ def opened(disk, **settings):
 def engine(disk, monkeypatch):
     """It has saved 160 records, which are many steps."""
     monkeypatch.setattr(recovery, "_BATCH", 8)
-    monkeypatch.setattr(tier, "_STEP_RECORDS", 8)
+    monkeypatch.setattr(folder_manager, "_STEP_RECORDS", 8)
     engine = Engine(FULL)
     with opened(disk, disk_size="2MiB") as store:
         for tokens in PROMPTS:
@@ -54,7 +54,7 @@ def test_a_running_store_finishes_the_rebuild_of_one_that_has_closed(disk, engin
     with opened(disk) as running:
         Folder(disk).index.unlink()
         with monkeypatch.context() as patch:
-            patch.setattr(tier, "rebuild", lambda *_: ())
+            patch.setattr(folder_manager, "rebuild", lambda *_: ())
             opened(disk).close()
         engine.save(running, NEW)
         eventually(lambda: [engine.fetch(running, tokens) for tokens in PROMPTS] == [640] * 4)

@@ -7,6 +7,7 @@ from kvkeep.eviction.policy import Policy, Use
 from kvkeep.settings import MIN_DISK_SIZE
 from kvkeep.tiers.disk.database import Database, StandIn
 from kvkeep.tiers.disk.folder import Folder
+from kvkeep.tiers.disk.folder_manager import FolderManager
 from kvkeep.tiers.disk.index import Index, Standing
 from kvkeep.tiers.disk.spread import Space
 from kvkeep.tiers.disk.tier import DiskTier
@@ -21,25 +22,31 @@ class _ReadOnlyFolder(Folder):
         return set()
 
 
-class ReadOnlyTier(DiskTier):
-    """Its index is in memory, and no cap applies."""
-
-    is_writable = False
-
-    def __init__(self, folder: Folder, policy: Callable[[int], Policy], timeout: float) -> None:
-        super().__init__(_ReadOnlyFolder(folder.root), None, policy, timeout)
-        self._database = StandIn(self._folder, MIN_DISK_SIZE, timeout)
+class _ReadOnlyManager(FolderManager):
+    def __init__(self, folder: Folder, cap: int | None, policy: Callable[[int], Policy], timeout: float) -> None:
+        super().__init__(folder, cap, policy, timeout)
+        self.database = StandIn(folder, MIN_DISK_SIZE, timeout)
 
     def space(self) -> Space:
         return Space(0, 0)
 
-    def refresh(self, chunks: Sequence[Header], use: Use | None = None, branch: int = -1) -> list[Standing | None]:
-        self.recover()
-        return [None] * len(chunks)
+    def excess(self, index: Index) -> int:
+        self._stats = TierStats(used=index.used(), cap=index.used())
+        return 0
 
     def _set_up(self, database: Database) -> None:
         pass
 
-    def _excess(self, index: Index) -> int:
-        self._stats = TierStats(used=index.used(), cap=index.used())
-        return 0
+
+class ReadOnlyTier(DiskTier):
+    """Its index is in memory, and no cap applies."""
+
+    is_writable = False
+    _manager_class = _ReadOnlyManager
+
+    def __init__(self, folder: Folder, policy: Callable[[int], Policy], timeout: float) -> None:
+        super().__init__(_ReadOnlyFolder(folder.root), None, policy, timeout)
+
+    def refresh(self, chunks: Sequence[Header], use: Use | None = None, branch: int = -1) -> list[Standing | None]:
+        self.recover()
+        return [None] * len(chunks)
