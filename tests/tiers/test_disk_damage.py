@@ -32,6 +32,7 @@ def filled(disk):
         "UPDATE pointers SET slot = (slot + 1) % 4",
         "DELETE FROM pointers WHERE slot = 3",
         "UPDATE records SET size = 1 << 62",
+        "UPDATE records SET pages = 0",
         "UPDATE records SET name = id",
         "UPDATE records SET name = CAST(x'ff' AS TEXT) || id",
         "INSERT INTO claims (name, size) VALUES (7, 7)",
@@ -45,6 +46,23 @@ def test_an_index_that_answers_with_nonsense_heals(disk, nonsense):
     engine = Engine(FULL)
     with Store(disk=disk, ram=0, chunk_tokens=16) as store:
         eventually(lambda: engine.fetch(store, TOKENS) == 64 or engine.save(store, TOKENS))
+        assert "error" not in store.stats().faults
+
+
+def test_an_index_whose_pointers_are_out_of_order_heals(disk):
+    """SQLite reports nothing. It takes the fourth prompt's pointers, and then searches for them in the wrong place."""
+    engine, prompts = Engine(FULL), [sequence(17, seed) for seed in range(6, 10)]
+    with Store(disk=disk, disk_size="4MiB", ram=0, chunk_tokens=16) as store:
+        for tokens in prompts[:2]:
+            engine.save(store, tokens)
+    with contextlib.closing(sqlite3.connect(disk / "kvkeep-index-1.sqlite")) as index:
+        (page,) = index.execute("SELECT rootpage FROM sqlite_master WHERE name = 'pointers'").fetchone()
+    with open(disk / "kvkeep-index-1.sqlite", "r+b") as index:
+        # Byte 14 of a page has the offset of its fourth row. This one leads to free space, which reads as NULLs.
+        os.pwrite(index.fileno(), (3000).to_bytes(2), (page - 1) * 4096 + 14)
+    with Store(disk=disk, ram=0, chunk_tokens=16) as store:
+        for tokens in prompts:
+            eventually(lambda tokens=tokens: engine.fetch(store, tokens) == 16 or engine.save(store, tokens))
         assert "error" not in store.stats().faults
 
 

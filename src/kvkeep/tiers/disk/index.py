@@ -88,8 +88,9 @@ class Index:
         return self._sql.execute("SELECT 1 FROM records WHERE name = ?", (name,)).fetchone() is not None
 
     def is_foreign(self, name: bytes) -> bool:
-        """Whether a record is listed as having a newer format."""
-        return self._sql.execute("SELECT 1 FROM records WHERE name = ? AND pages = 0", (name,)).fetchone() is not None
+        """Whether a record is listed as having a newer format. Two columns say so, since one may be damaged."""
+        query = "SELECT 1 FROM records WHERE name = ? AND pages = 0 AND score IS NULL"
+        return self._sql.execute(query, (name,)).fetchone() is not None
 
     def add(self, header: Header, size: int, standing: Standing, saved: float | None = None) -> None:
         pages = _page_ids(header.part, header.keys)
@@ -98,6 +99,12 @@ class Index:
         rows = ((page, record, slot) for slot, page in enumerate(pages))
         self._sql.executemany("INSERT OR REPLACE INTO pointers VALUES (?1, ?2, ?3, (?2 + ?3) % 127)", rows)
         self.labels.add([labels.Label(header.name, labels.origin(header), header.saved_by(saved or time.time()))])
+
+    def repair(self, header: Header, size: int, standing: Standing) -> None:
+        """List a record anew whose pointers are damaged. If they still cannot be found, so is the whole index."""
+        self.add(header, size, standing)
+        if any(piece.record is None for piece in covering(self, header.part, header.keys)):
+            raise sqlite3.DatabaseError("its pointers are out of order")
 
     def add_foreign(self, ref: Ref) -> None:
         self._add(ref, 0, 0, None, None, None, None)

@@ -134,7 +134,7 @@ class DiskTier:
                     return Written(True, 0)
                 if self._exists(index, header.name):
                     if None in self._holders(index, header) and not index.is_foreign(header.name):
-                        index.add(header, size, score)  # Its pointers were damaged.
+                        index.repair(header, size, score)
                     return Written(True, 0)
                 claim = Ref(header.name, size + len(header.keys) * INDEX_BYTES_A_PAGE)
                 excess = self._manager.excess_for_writer(index) + claim.size
