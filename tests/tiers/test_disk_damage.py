@@ -49,6 +49,38 @@ def test_an_index_that_answers_with_nonsense_heals(disk, nonsense):
         assert "error" not in store.stats().faults
 
 
+@pytest.mark.parametrize(
+    ("sound", "damaged"),
+    [
+        (b"used + new.size", b"used * new.size"),
+        (b"used + new.size", b"used / new.size"),
+        (b"used - old.size", b"used / old.size"),
+        (b"pointers WHERE record = old.id", b"pointers WHERE record < old.id"),
+        (b"labels WHERE record = old.id", b"labels WHERE record < old.id"),
+    ],
+)
+def test_an_index_whose_schema_is_damaged_but_still_parses_is_rebuilt(disk, sound, damaged):
+    filled(disk)
+    index = Folder(disk).index
+    assert sound in index.read_bytes()
+    index.write_bytes(index.read_bytes().replace(sound, damaged))
+    engine = Engine(FULL)
+    with Store(disk=disk, ram=0, chunk_tokens=16) as store:
+        eventually(lambda: engine.fetch(store, TOKENS) == 64)
+        engine.save(store, other := sequence(65, 1))
+        assert (engine.fetch(store, TOKENS), engine.fetch(store, other)) == (64, 64)
+    assert damaged not in index.read_bytes()
+
+
+def test_an_index_with_a_later_versions_table_is_kept(disk):
+    filled(disk)
+    with contextlib.closing(sqlite3.connect(Folder(disk).index)) as index:
+        index.executescript("CREATE TABLE later (id); PRAGMA user_version = 3")
+    with Store(disk=disk, ram=0, chunk_tokens=16) as store:
+        assert Engine(FULL).fetch(store, TOKENS) == 64
+    assert b"CREATE TABLE later" in Folder(disk).index.read_bytes()
+
+
 def test_an_index_whose_pointers_are_out_of_order_heals(disk):
     """SQLite reports nothing. It takes the fourth prompt's pointers, and then searches for them in the wrong place."""
     engine, prompts = Engine(FULL), [sequence(17, seed) for seed in range(6, 10)]

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import logging
 import os
 import sqlite3
@@ -19,7 +20,8 @@ _PAGE = 4096
 _CACHE_PAGES = 8192
 """The limit of each connection's cache, which holds the pointers of about 100,000 chunks."""
 _VERSION = 2
-"""Version 1 has no labels. A kvkeep that made it takes any number but 0."""
+"""Version 1 has no labels. A kvkeep that made it takes any number but 0. A later version may only add tables,
+indexes and triggers, since a changed one counts as damage."""
 _DAMAGE = {sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR, sqlite3.SQLITE_CONSTRAINT}
 _BAD_VALUES = (TypeError, ValueError, AttributeError, LookupError, ArithmeticError, MemoryError)
 """SQLite has no checksums, so damage can also come back as a value of any type and size."""
@@ -149,6 +151,8 @@ class Database:
         if version < _VERSION:
             tables = labels.SCHEMA if version else SCHEMA
             connection.executescript(f"BEGIN IMMEDIATE; {tables} PRAGMA user_version = {_VERSION}; COMMIT;")
+        if not _sound_definitions() <= _definitions(connection):  # A flipped bit can leave valid SQL.
+            raise sqlite3.DatabaseError("its schema has changed")
 
     def _discard(self, link: Link, error: Exception) -> None:
         with self._folder.locked(self._timeout):
@@ -211,6 +215,18 @@ class StandIn(Database):
 
 def _open(uri: str, timeout: float) -> sqlite3.Connection:
     return sqlite3.connect(uri, uri=True, timeout=timeout, isolation_level=None, check_same_thread=False)
+
+
+def _definitions(connection: sqlite3.Connection) -> set[str]:
+    """The SQL of each table, index and trigger, however it is spaced."""
+    return {" ".join(sql.split()) for (sql,) in connection.execute("SELECT sql FROM sqlite_master").fetchall() if sql}
+
+
+@functools.cache
+def _sound_definitions() -> set[str]:
+    with contextlib.closing(sqlite3.connect(":memory:")) as connection:
+        connection.executescript(SCHEMA)
+        return _definitions(connection)
 
 
 def _journal_pages(cap: int) -> int:
