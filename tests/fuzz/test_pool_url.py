@@ -1,5 +1,6 @@
 from urllib.parse import quote
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -25,6 +26,13 @@ def test_any_text_is_a_usable_url_or_a_refusal_that_quotes_none_of_it(text):
     if url is not None:
         assert all(server.host.encode("idna") and 0 < server.port < 1 << 16 for server in url.servers)
         assert parse_pool_url(str(url)).servers == url.servers
+
+
+@pytest.mark.parametrize("form", ["valkey://{}", "mooncake://{}", "s3://kept?endpoint=http://{}/"])
+@pytest.mark.parametrize("server", ["[.::1]", "[:::1]", "[1:2]", "[..]", "a..b", ".a", "a" * 64, "a:0", "a:65536"])
+def test_a_server_that_cannot_exist_is_refused(form, server):
+    with pytest.raises(ValueError, match="a server must be"):
+        parse_pool_url(form.format(server))
 
 
 @fuzz

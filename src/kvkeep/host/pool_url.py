@@ -1,6 +1,7 @@
 """Parse the `pool` setting. No message repeats any of its text, since a mistyped URL can have its password anywhere."""
 
 import difflib
+import ipaddress
 import math
 import re
 from collections.abc import Mapping
@@ -15,7 +16,8 @@ from kvkeep.host.sizes import parse_size
 
 _PORTS = {"valkey": 6379, "valkeys": 6379, "redis": 6379, "rediss": 6379, "mooncake": 50051}
 OBJECT_SCHEMES = "s3", "file"
-_ADDRESS = re.compile(r"(?:\[([0-9a-f:.]+)\]|(\w[\w-]{0,62}(?:\.\w[\w-]{0,62})*\.?))(?::(\d{1,5}))?", re.ASCII | re.I)
+_HOST_NAME = re.compile(r"\w[\w-]{0,62}(?:\.\w[\w-]{0,62})*\.?", re.ASCII)
+_ADDRESS = re.compile(r"(?:\[([0-9a-f:.]+)\]|([\w.-]+))(?::(\d{1,5}))?", re.ASCII | re.I)
 """`urlsplit` reads one server only, does not check its name, and refuses an IPv4 address in brackets."""
 
 
@@ -160,6 +162,8 @@ def _s3_url(text: str, rest: str) -> PoolUrl:
     if len(prefix) > 512 or not all(re.fullmatch(r"(?!\.+$)[\w.=-]+", step, re.ASCII) for step in steps):
         raise ValueError("the prefix after the bucket must be up to 512 letters, digits and . = / - _")
     options = _options(quote(query, safe="&="), _S3Options)
+    if "endpoint" in options:
+        _address(options["endpoint"].split("/")[2], 443)
     return PoolUrl(text, "s3", (), options=options, bucket=bucket, path="/".join(steps))
 
 
@@ -177,9 +181,16 @@ def _file_url(text: str, rest: str) -> PoolUrl:
 def _address(text: str, default_port: int) -> Address:
     match = _ADDRESS.fullmatch(text)
     port = int(match[3] or default_port) if match else 0
-    if match is None or not 0 < port < 1 << 16:
+    if match is None or not _is_host(match[1] or match[2]) or not 0 < port < 1 << 16:
         raise ValueError("a server must be HOST or HOST:PORT, with a port from 1 to 65535")
     return Address(match[1] or match[2], port)
+
+
+def _is_host(text: str) -> bool:
+    try:
+        return bool(_HOST_NAME.fullmatch(text) or ipaddress.IPv6Address(text))
+    except ValueError:
+        return False
 
 
 def _options(query: str, model: type[BaseModel]) -> dict[str, Any]:
