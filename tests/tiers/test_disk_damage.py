@@ -72,6 +72,17 @@ def test_an_index_whose_schema_is_damaged_but_still_parses_is_rebuilt(disk, soun
     assert damaged not in index.read_bytes()
 
 
+def test_a_new_record_inherits_no_pointers_from_one_whose_id_is_damaged(disk):
+    filled(disk)
+    with contextlib.closing(sqlite3.connect(Folder(disk).index)) as index, index:
+        index.execute("UPDATE records SET id = 0 WHERE id = (SELECT max(id) FROM records)")
+    engine = Engine(FULL)
+    with Store(disk=disk, ram=0, chunk_tokens=16) as store:
+        for tokens in (sequence(65, 1), TOKENS):
+            eventually(lambda tokens=tokens: engine.fetch(store, tokens) == 64 or engine.save(store, tokens))
+        assert "error" not in store.stats().faults
+
+
 def test_an_index_with_a_later_versions_table_is_kept(disk):
     filled(disk)
     with contextlib.closing(sqlite3.connect(Folder(disk).index)) as index:

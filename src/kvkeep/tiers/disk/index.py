@@ -205,9 +205,11 @@ class Index:
 
     def _add(self, ref: Ref, *columns: float | None) -> int | None:
         self.remove(ref.name)
-        return self._sql.execute(
-            "INSERT INTO records VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)", (*ref, *columns)
-        ).lastrowid
+        query = "INSERT INTO records VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)"
+        record = self._sql.execute(query, (*ref, *columns)).lastrowid
+        if self._sql.execute("SELECT 1 FROM pointers WHERE record = ?", (record,)).fetchone():
+            raise sqlite3.DatabaseError("it has pointers to a record that it lacks")  # They would lead to this one.
+        return record
 
     def _number(self, query: str) -> int:
         row = self._sql.execute(query).fetchone()
