@@ -38,9 +38,9 @@ class Stopwatch:
             self._wait = None
         self._tally.add("operations")
 
-    def soon(self, condition):
-        """Whether it comes true within 5 s. The parent spares the process meanwhile, or a leak would die with it."""
-        end = self._now + 5
+    def soon(self, condition, seconds=5):
+        """Whether it comes true in time. The parent spares the process meanwhile, or a leak would die with it."""
+        end = self._now + seconds
         self._tally.set("spared", 1)
         while not (outcome := condition()) and self._now < end:
             time.sleep(0.002)

@@ -54,6 +54,11 @@ def library_holdings(server):
     return loops, 3 * loops
 
 
+def lingering(server):
+    """Seconds for which a closed store's threads may stay. An upload to a restarting S3 may take 30."""
+    return 35 if isinstance(server, object_pools.Bucket) else 5
+
+
 def access(server, tally, random):
     """A worker's way to the pool. All kinds have the members of `ServerAccess`."""
     kinds = {object_pools.Bucket: object_pools.BucketAccess, object_pools.Mount: object_pools.MountAccess}

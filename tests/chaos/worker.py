@@ -83,7 +83,7 @@ class Worker:
             held = checks.held()
             while not self._tally["stop"]:
                 self._use_a_store(elder)
-                released = self._watch.soon(lambda: checks.holds_at_most(before))
+                released = self._watch.soon(lambda: checks.holds_at_most(before), pools.lingering(self._plan.pool))
                 assert released, (
                     f"threads and descriptors are {checks.holdings()}, over {before}: {checks.held() - held}"
                 )
@@ -92,6 +92,7 @@ class Worker:
         os._exit(0)
 
     def _prepare(self):
+        faulthandler.enable(sys.__stderr__)
         obey_file_modes()
         for target, value in _SCALED.items():
             mock.patch(f"kvkeep.{target}", value).start()

@@ -11,7 +11,7 @@ import pytest
 from kvkeep import Store
 from kvkeep.operations.removal import remove_index
 from kvkeep.tiers.disk import folder_manager, recovery
-from kvkeep.tiers.disk.database import Database
+from kvkeep.tiers.disk.database import Database, StandIn
 from kvkeep.tiers.disk.folder import Folder
 from tests.support.engine import FULL, Engine, sequence
 from tests.support.faults import eventually, records, run_python
@@ -107,6 +107,21 @@ def test_an_index_whose_pointers_are_out_of_order_heals(disk):
         for tokens in prompts:
             eventually(lambda tokens=tokens: engine.fetch(store, tokens) == 16 or engine.save(store, tokens))
         assert "error" not in store.stats().faults
+
+
+@pytest.mark.parametrize("kind", [Database, StandIn])
+def test_no_index_comes_to_share_the_memory_of_a_deleted_one(disk, kind):
+    """SQLite would cut that file short under the processes that map it, and they would die of SIGBUS."""
+    with Store(disk=disk, disk_size="4MiB", ram=0, chunk_tokens=16) as store:
+        Engine(FULL).save(store, TOKENS)
+        index, _, memory = (folder := Folder(disk)).index_files()[:3]
+        old = os.stat(memory)
+        os.unlink(index)
+        with contextlib.closing(kind(folder, 4 << 20, 5)) as database:
+            database.drop_if_overwritten()
+            with database.reading():
+                pass
+            assert not os.path.exists(index) or not os.path.samestat(old, os.stat(memory))
 
 
 def test_an_index_that_says_it_is_read_only_is_rebuilt(disk):

@@ -49,7 +49,7 @@ def connected(folder: Folder) -> Iterator[sqlite3.Connection]:
         raise FileNotFoundError(folder.index)
     with contextlib.ExitStack() as cleanup:
         with _locked(folder):  # Or an engine might replace the index between opening it and opening its journal.
-            uri = folder.index_uri("immutable=1" if folder.is_read_only() or _lacks_room(folder) else "mode=rw")
+            uri = folder.index_uri(immutable=folder.is_read_only() or _lacks_room(folder))
             connection = sqlite3.connect(uri, uri=True, timeout=_LOCK_SECONDS, isolation_level=None)
             cleanup.callback(connection.close)
             connection.execute("PRAGMA user_version").fetchall()

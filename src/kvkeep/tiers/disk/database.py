@@ -124,7 +124,7 @@ class Database:
             if link.inode not in (None, inode):  # Whoever has replaced the index may not live to fill it.
                 self.in_step = False
             link.inode = self._inode()
-            link.connection = _open(self._folder.index_uri("mode=rw"), self._timeout)
+            link.connection = _open(self._folder.index_uri(), self._timeout)
             try:
                 self._tune(link.connection)
                 self._create_tables(link.connection)
@@ -170,7 +170,7 @@ class Database:
         """Whether the file is a copy, beside a journal that may be another's. SQLite would mix the two unawares."""
         with contextlib.suppress(sqlite3.Error, UnicodeDecodeError):
             if _size(f"{self._folder.index}-shm"):
-                with contextlib.closing(_open(self._folder.index_uri("immutable=1"), self._timeout)) as file:
+                with contextlib.closing(_open(self._folder.index_uri(immutable=True), self._timeout)) as file:
                     return file.execute("PRAGMA application_id").fetchone()[0] not in (0, self._mark())
         return False
 
@@ -200,7 +200,7 @@ class StandIn(Database):
         if self._trusts_file:
             with (
                 contextlib.suppress(sqlite3.Error),
-                contextlib.closing(_open(self._folder.index_uri("immutable=1"), self._timeout)) as file,
+                contextlib.closing(_open(self._folder.index_uri(immutable=True), self._timeout)) as file,
             ):
                 file.backup(link.connection)
         self._create_tables(link.connection)

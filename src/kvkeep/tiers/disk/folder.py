@@ -88,7 +88,9 @@ class Folder:
     def index_files(self) -> list[str]:
         return [f"{self.index}{suffix}" for suffix in ("", "-wal", "-shm", "-journal")]
 
-    def index_uri(self, options: str) -> str:
+    def index_uri(self, *, immutable: bool = False) -> str:
+        """It never lets SQLite create the file: beside a deleted index's `-shm`, that ends in SIGBUS for its users."""
+        options = "mode=ro&immutable=1" if immutable else "mode=rw"
         return f"{Path(os.path.realpath(self.index)).as_uri()}?{options}"
 
     def index_inode(self) -> tuple[int, int] | None:
