@@ -3,6 +3,7 @@
 To try every line: python -m tests.shared_ram.test_signals /dev/shm/kvkeep-signals 1
 """
 
+import contextlib
 import logging
 import os
 import signal
@@ -17,9 +18,11 @@ import pytest
 
 from kvkeep import Store
 from kvkeep.tiers.shared_ram import contents
+from kvkeep.tiers.shared_ram.file import TierFile
+from kvkeep.tiers.shared_ram.locks import IndexHeldError, Locks
 from tests.chaos.checks import Surprises
 from tests.support.engine import FULL, Engine, sequence
-from tests.support.faults import run_python
+from tests.support.faults import run_python, start_python
 
 ROOM = 8
 OLD, NEW = sequence(65, 1), sequence(97, 2)
@@ -116,6 +119,28 @@ def main(folder, step):
 def test_a_process_that_is_frozen_or_killed_blocks_nobody_and_leaks_no_room(ram_folder):
     code = "import sys, pathlib; from tests.shared_ram.test_signals import main; main(pathlib.Path(sys.argv[1]), 47)"
     assert int(run_python(code, ram_folder)[0]) > 400
+
+
+@pytest.mark.parametrize("call", ["call(*lock), freeze()", "lock[2][0] == fcntl.F_UNLCK and freeze(), call(*lock)"])
+def test_a_process_that_freezes_just_as_it_locks_or_unlocks_the_index_is_named(ram_folder, call):
+    code = f"""
+        import fcntl, os, pathlib, signal, sys
+        from kvkeep.tiers.shared_ram.file import TierFile
+        from kvkeep.tiers.shared_ram.locks import Locks
+        call, freeze = fcntl.fcntl, lambda: os.kill(os.getpid(), signal.SIGSTOP)
+        fcntl.fcntl = lambda *lock: ({call})
+        with Locks(TierFile.open(pathlib.Path(sys.argv[1]))).index(0):
+            pass
+    """
+    file = TierFile.open_or_create(ram_folder, 1 << 20)
+    with start_python(code, ram_folder) as process, contextlib.closing(Locks(file)) as locks:
+        try:
+            assert os.WIFSTOPPED(os.waitpid(process.pid, os.WUNTRACED)[1])
+            assert contents.survey(ram_folder).frozen_holder == process.pid
+            with pytest.raises(IndexHeldError, match=f"process {process.pid} holds"), locks.index(600):
+                pass
+        finally:
+            process.kill()
 
 
 def test_a_forked_child_keeps_none_of_its_parents_locks(ram_folder):

@@ -44,7 +44,8 @@ def survey(folder: Path) -> Survey:
         return Survey(None, [])
     table = Table(file)
     chunks = [Listed(table.stamp(row), aligned(table.size[row]), table.saved[row]) for row in table.rows()]
-    holder = file.header.holder
+    with contextlib.closing(Locks(file)) as locks:
+        holder = locks.holder()
     return Survey(file.cap, chunks, os.fstat(file.fd).st_blocks * 512, holder if is_stopped(holder) else None)
 
 

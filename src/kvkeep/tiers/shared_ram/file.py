@@ -53,7 +53,7 @@ class FileHeader(ctypes.Structure):
         for name in (
             *("magic", "cap"),
             *("rows", "slots", "arena", "labels", "learnt"),  # How much of each part is reserved, or is in use.
-            *("turn", "holder"),  # How often the index has been locked, and by which process it is.
+            "turn",  # How often the index has been locked.
             *("serial", "changes", "hits"),  # The latest record's number, and two counts that say when to look again.
             *("head", "clock", "used", "top"),  # The journal's end, the policies' time, and the arena's use and reach.
         )

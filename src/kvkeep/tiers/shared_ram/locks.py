@@ -11,12 +11,12 @@ from pathlib import Path
 
 from kvkeep.tiers.shared_ram.file import TierFile
 
-INDEX = 0
-"""Held alone, to change the index."""
-COPYING = 1
+COPYING = 0
 """Shared by all who are touching the arena. `clear` takes it alone, before it frees the memory."""
-ATTACHED = 2
+ATTACHED = 1
 """Shared by all who use the tier. It is taken alone to change the cap. Each later byte stands for one owner of rows."""
+_INDEX = 1 << 62
+"""Held alone, to change the index. The lock's length is its holder's process id, so it is never held anonymously."""
 
 _FLOCK = struct.Struct("hhqqi4x")
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.00005, 0.002
@@ -50,29 +50,30 @@ class Locks:
 
     def is_taken(self, byte: int) -> bool:
         """Whether anyone else has the lock."""
-        answer = fcntl.fcntl(self._fd, fcntl.F_OFD_GETLK, _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, byte, 1, 0))
-        return bool(_FLOCK.unpack(answer)[0] != fcntl.F_UNLCK)
+        return self._length_taken(byte) > 0
+
+    def holder(self) -> int:
+        """The id of the process in which someone else has locked the index, or 0."""
+        return self._length_taken(_INDEX)
 
     @contextlib.contextmanager
     def index(self, seconds: float) -> Iterator[None]:
         """Lock the index, or raise IndexHeldError: after `seconds`, or at once if its holder is seen to be frozen."""
-        header = self._header
+        header, pid = self._header, os.getpid()
         with self._threads:
             for pause in _tries(seconds):
-                if has_it := self._set(INDEX, fcntl.F_WRLCK):
+                if has_it := self._set(_INDEX, fcntl.F_WRLCK, pid):
                     break
-                if pause == _LONGEST_PAUSE and (header.turn == self._stuck_turn or is_stopped(header.holder)):
+                if pause == _LONGEST_PAUSE and (header.turn == self._stuck_turn or is_stopped(self.holder())):
                     break
             if not has_it:
                 self._stuck_turn = header.turn
-                raise IndexHeldError(f"process {header.holder} holds its index")
+                raise IndexHeldError(f"process {self.holder()} holds its index")
             try:
-                header.holder = os.getpid()
                 header.turn += 1
                 yield
             finally:
-                header.holder = 0
-                self.drop(INDEX)
+                self._set(_INDEX, fcntl.F_UNLCK, pid)
 
     def close(self) -> None:
         with _forking:
@@ -81,9 +82,14 @@ class Locks:
                 os.close(self._fd)
                 self._fd = -1
 
-    def _set(self, byte: int, kind: int) -> bool:
+    def _length_taken(self, byte: int) -> int:
+        answer = fcntl.fcntl(self._fd, fcntl.F_OFD_GETLK, _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, byte, 1, 0))
+        kind, _, _, length, _ = _FLOCK.unpack(answer)
+        return 0 if kind == fcntl.F_UNLCK else int(length)
+
+    def _set(self, byte: int, kind: int, length: int = 1) -> bool:
         try:
-            fcntl.fcntl(self._fd, fcntl.F_OFD_SETLK, _FLOCK.pack(kind, os.SEEK_SET, byte, 1, 0))
+            fcntl.fcntl(self._fd, fcntl.F_OFD_SETLK, _FLOCK.pack(kind, os.SEEK_SET, byte, length, 0))
         except BlockingIOError:
             return False
         return True
