@@ -121,19 +121,26 @@ def test_a_process_that_is_frozen_or_killed_blocks_nobody_and_leaks_no_room(ram_
     assert int(run_python(code, ram_folder)[0]) > 400
 
 
-@pytest.mark.parametrize("call", ["call(*lock), freeze()", "lock[2][0] == fcntl.F_UNLCK and freeze(), call(*lock)"])
-def test_a_process_that_freezes_just_as_it_locks_or_unlocks_the_index_is_named(ram_folder, call):
-    code = f"""
-        import fcntl, os, pathlib, signal, sys
+@pytest.mark.parametrize("moment", ["after locking", "before unlocking"])
+def test_a_process_that_freezes_just_as_it_locks_or_unlocks_the_index_is_named(ram_folder, moment):
+    code = """
+        import fcntl, os, pathlib, signal, struct, sys
         from kvkeep.tiers.shared_ram.file import TierFile
         from kvkeep.tiers.shared_ram.locks import Locks
-        call, freeze = fcntl.fcntl, lambda: os.kill(os.getpid(), signal.SIGSTOP)
-        fcntl.fcntl = lambda *lock: ({call})
+
+        def freezing(fd, command, lock, call=fcntl.fcntl):
+            if sys.argv[2] == "before unlocking" and struct.unpack_from("h", lock)[0] == fcntl.F_UNLCK:
+                os.kill(os.getpid(), signal.SIGSTOP)
+            call(fd, command, lock)
+            if sys.argv[2] == "after locking":
+                os.kill(os.getpid(), signal.SIGSTOP)
+
+        fcntl.fcntl = freezing
         with Locks(TierFile.open(pathlib.Path(sys.argv[1]))).index(0):
             pass
     """
     file = TierFile.open_or_create(ram_folder, 1 << 20)
-    with start_python(code, ram_folder) as process, contextlib.closing(Locks(file)) as locks:
+    with start_python(code, ram_folder, moment) as process, contextlib.closing(Locks(file)) as locks:
         try:
             assert os.WIFSTOPPED(os.waitpid(process.pid, os.WUNTRACED)[1])
             assert contents.survey(ram_folder).frozen_holder == process.pid
